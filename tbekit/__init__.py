@@ -5,7 +5,7 @@ from types import ModuleType
 from typing import Any
 
 from tbekit.config import PathLike, build_config
-from tbekit.errors import TbeError
+from tbekit.errors import TbeError, needing_the_compiler
 from tbekit.runtime.kernel import Kernel
 from tbekit.runtime.store import load
 from tbekit.runtime.threads import get_num_threads, set_num_threads
@@ -24,7 +24,7 @@ __all__ = [
 ]
 
 # Imported on first use: `ops` brings in the compiler, which a deployment does not have.
-_SUBMODULES = ("ops", "reference", "manifest")
+_SUBMODULES = ("ops", "functional", "torch", "reference", "manifest")
 
 
 def validate(op: Any, /, *args: Any, **kwargs: Any) -> list[dict[str, Any]]:
@@ -43,12 +43,5 @@ def tune(name: str, kernel_dir: PathLike | None = None) -> Kernel:
 def __getattr__(name: str) -> ModuleType:
     if name not in _SUBMODULES:
         raise AttributeError(f"module 'tbekit' has no attribute {name!r}")
-    try:
+    with needing_the_compiler("use tbekit.load on kernels built elsewhere"):
         return importlib.import_module(f"tbekit.{name}")
-    except ModuleNotFoundError as error:
-        if error.name != "tvm":
-            raise
-        raise TbeError(
-            "building kernels needs the TVM compiler, which is not installed; "
-            "install tbekit with its dependencies, or use tbekit.load on kernels built elsewhere"
-        ) from None

@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable, Sequence
-from itertools import accumulate, zip_longest
+from itertools import accumulate
 from operator import mul
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ from tbekit.errors import TbeError
 from tbekit.runtime import hardware
 from tbekit.runtime.frameworks import framework_of
 from tbekit.runtime.frameworks.base import Binding, Framework
+from tbekit.runtime.launch import launch
 from tbekit.runtime.library import Library
 
 if TYPE_CHECKING:
@@ -54,7 +55,9 @@ class Caller:
         run = run_bits = self._library.function("run", release_gil)
         if not on_gpu and any(spec.dtype == "bfloat16" and spec.size for spec in specs):
             run_bits = self._library.function("run_bits", release_gil)
-        self._binding = Binding(self._inputs, self._outputs, run, run_bits)
+        self._binding = Binding(
+            self._inputs, self._outputs, run, run_bits, tuple(bool(s.size) for s in specs)
+        )
         return self._binding
 
     def _specialize(self, binding: Binding, array: Any) -> None:
@@ -79,52 +82,9 @@ class Caller:
         framework = _naming(given[0][0], framework_of, lead)
         for (what, array), spec in zip(given, self._inputs + self._outputs, strict=False):
             _naming(what, self._check, array, spec, framework, lead)
-        try:
-            with framework.launching(lead):
-                readable = [framework.readable(array) for array in inputs]
-                for what, array in given[len(inputs) :]:
-                    _naming(what, framework.check_writable, array)
-                results = [
-                    framework.empty(spec, lead) if y is None or framework.is_misaligned(y) else y
-                    for y, spec in zip_longest(outputs, self._outputs)
-                ]
-                if any(spec.size for spec in self._outputs):
-                    self._run(binding, framework, self._merged([*readable, *results]))
-                for y, result in zip(outputs, results, strict=False):
-                    if y is not result:
-                        y[...] = result
-            results = list(outputs) or [framework.finish(result, lead) for result in results]
-        except TbeError:
-            raise
-        except Exception as error:
-            raise TbeError(str(error) or type(error).__name__) from error
-        return results[0] if len(results) == 1 else tuple(results)
-
-    def _merged(self, arrays: Sequence[Any]) -> Sequence[Any]:
-        """Views of contiguous arrays in the kernel's own shapes."""
-        if not self._takes_unmerged:
-            return arrays
-        pairs = zip(arrays, self._inputs + self._outputs, strict=True)
-        return [
-            a if getattr(a, "shape", s.shape) == s.shape else a.reshape(s.shape) for a, s in pairs
-        ]
-
-    def _run(self, binding: Binding, framework: Framework, arrays: Sequence[Any]) -> None:
-        pairs = zip(arrays, self._inputs + self._outputs, strict=True)
-        tensors = [(framework.export(array), spec.nbytes) for array, spec in pairs if spec.size]
-        run = binding.run_bits if framework.bfloat16_as_bits else binding.run
-        try:
-            run(*(tensor for tensor, _ in tensors))
-        except Exception:
-            # The binary has one message for all that it refuses.
-            spans = [(tensor.data_ptr(), size) for tensor, size in tensors]
-            first_output = sum(spec.size > 0 for spec in self._inputs)
-            for place, (start, size) in enumerate(spans[first_output:], first_output):
-                if any(start < other + n and other < start + size for other, n in spans[:place]):
-                    raise TbeError(
-                        "out overlaps another argument; give it its own memory"
-                    ) from None
-            raise
+        for what, array in given[len(inputs) :]:
+            _naming(what, framework.check_writable, array)
+        return launch(binding, framework, inputs, outputs, self._takes_unmerged)
 
     def _given_outputs(self, out: Any) -> Sequence[Any]:
         if out is None:

@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_void_p
 
 from tbekit.errors import TbeError
@@ -44,13 +46,20 @@ def current_capability() -> int:
     return 10 * major.value + minor.value
 
 
-def wait_for_default_stream(ordinal: int) -> None:
+@contextmanager
+def using(ordinal: int) -> Iterator[None]:
+    """Make a GPU this thread's current one."""
     device, context = c_int(), c_void_p()
     _call("cuDeviceGet", byref(device), ordinal)
     _call("cuDevicePrimaryCtxRetain", byref(context), device)
     _call("cuCtxPushCurrent_v2", context)
     try:
-        _call("cuStreamSynchronize", None)
+        yield
     finally:
         _call("cuCtxPopCurrent_v2", byref(context))
         _call("cuDevicePrimaryCtxRelease_v2", device)
+
+
+def wait_for_default_stream(ordinal: int) -> None:
+    with using(ordinal):
+        _call("cuStreamSynchronize", None)

@@ -21,6 +21,7 @@ class Binding(NamedTuple):
     outputs: tuple[TensorSpec, ...]
     run: Call
     run_bits: Call  # takes uint16 in place of bfloat16
+    taken: tuple[bool, ...]  # which arguments they take: not those that are always empty
 
 
 class Description(NamedTuple):

@@ -1,0 +1,121 @@
+"""Kernels that are built on first use, and kept in the user's cache folder."""
+
+import functools
+import hashlib
+import importlib
+import json
+import os
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from tbekit.config import build_config, current_config
+from tbekit.errors import TbeError, needing_the_compiler
+from tbekit.runtime import store
+from tbekit.runtime.folder import locked
+from tbekit.runtime.kernel import Kernel
+from tbekit.version import __version__
+
+FOLDER_VARIABLE = "TBEKIT_CACHE_DIR"
+_GENERATOR_FOLDERS = ("descriptors", "ops", "schedules", "build", "dsl")
+
+_memos: list["Memo"] = []
+_other_archs: list[str] = []
+
+
+class Memo(dict[Hashable, Any]):
+    """A module's table of things made from cached kernels. The oldest entry makes way."""
+
+    def __init__(self, limit: int = 4096) -> None:
+        self._limit = limit
+        _memos.append(self)
+
+    def remember(self, key: Hashable, value: Any) -> Any:
+        while len(self) >= self._limit:
+            # Another thread may be doing the same.
+            with suppress(KeyError, RuntimeError, StopIteration):
+                del self[next(iter(self))]
+        self[key] = value
+        return value
+
+
+def forget() -> None:
+    """Drop what this process holds, so that the next calls look in the cache folder again."""
+    for memo in _memos:
+        memo.clear()
+
+
+def folder() -> Path:
+    if chosen := os.environ.get(FOLDER_VARIABLE):
+        return Path(chosen).expanduser().absolute()
+    # A relative path here is void, says the XDG specification.
+    base = Path(os.environ.get("XDG_CACHE_HOME", ""))
+    return (base if base.is_absolute() else Path.home() / ".cache") / "tbekit"
+
+
+@functools.cache
+def generator_digest() -> str:
+    """Of the text that decides a kernel's code, which changes between releases in a checkout."""
+    digest = hashlib.sha256()
+    for name in _GENERATOR_FOLDERS:
+        for path in sorted((Path(__file__).parent.parent / name).rglob("*")):
+            if path.suffix in (".py", ".c", ".h", ".cuh"):
+                digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+@contextmanager
+def also_building_for(arch: str) -> Iterator[None]:
+    """Inside, each kernel that this process uses is also put in the cache folder for `arch`."""
+    with build_config(arch=arch) as config:
+        archs = config.architectures()
+    _other_archs.extend(archs)
+    forget()
+    try:
+        yield
+    finally:
+        for each in archs:
+            _other_archs.remove(each)
+
+
+def cached_kernel(op: str, arguments: Mapping[str, Any], arch: str) -> Kernel:
+    """The kernel of `tbekit.ops.<op>(**arguments)`. Of `build_config`, only invariance counts."""
+    request = json.dumps([op, arguments, getattr(current_config(), "batch_invariant", False)])
+    name = f"{op.rpartition('.')[2]}_{hashlib.sha256(request.encode()).hexdigest()[:16]}"
+    home = folder() / f"{__version__}-{generator_digest()[:16]}" / name
+
+    def obtained(arch: str, read: Any) -> Any:
+        with build_config(arch=arch, kernel_dir=home / arch, tune=False):
+            with suppress(TbeError):  # missing or damaged
+                return read(name, home / arch)
+            with _alone_in(home):
+                with suppress(TbeError):
+                    return read(name, home / arch)
+                return _operator(op)(**arguments, kernel_name=name)
+
+    for other in tuple(_other_archs):
+        obtained(other, store.read)
+    kernel: Kernel = obtained(arch, store.load)
+    return kernel
+
+
+@contextmanager
+def _alone_in(home: Path) -> Iterator[None]:
+    """Threads and processes that want the same kernel wait for one build."""
+    try:
+        folder().mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds code that will be run
+        home.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise TbeError(
+            f"cannot keep kernels in {folder()}: {error.strerror}; "
+            f"set {FOLDER_VARIABLE} to a writable folder"
+        ) from None
+    with locked(home, exclusive=True):
+        yield
+
+
+def _operator(op: str) -> Any:
+    module, _, name = f"tbekit.ops.{op}".rpartition(".")
+    with needing_the_compiler(f"fill {folder()} on a machine that has it"):
+        return getattr(importlib.import_module(module), name)

@@ -1,0 +1,86 @@
+"""Calls of cached kernels, worked out once for each shape of the arguments."""
+
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+from tbekit.config import current_config
+from tbekit.descriptors.layouts import Shape
+from tbekit.descriptors.tensors import TensorSpec
+from tbekit.errors import TbeError
+from tbekit.runtime import cache, cuda_driver, hardware
+from tbekit.runtime.forms import Form
+from tbekit.runtime.frameworks.base import Binding, Call, Framework
+from tbekit.runtime.launch import launch
+
+
+class Operand(NamedTuple):
+    """An input: the array's own shape, and the form in which the kernel reads its elements."""
+
+    shape: Shape
+    dtype: str
+    form: Form
+
+
+class Result(NamedTuple):
+    """An output. Any shape will do that has the kernel's number of elements."""
+
+    shape: Shape
+    dtype: str
+
+
+_kernels = cache.Memo()
+
+
+def bind(op: str, device: str, **arguments: Any) -> Binding:
+    """The cached kernel of `tbekit.ops.<op>` for "cpu" or "cuda:N", set to these arguments' sizes.
+
+    Operands and Results stand for the tensor dicts, in the order that the kernel takes them. Other
+    arguments are hashable, and JSON can hold them.
+    """
+    operands = [value for value in arguments.values() if type(value) is Operand]
+    results = [value for value in arguments.values() if type(value) is Result]
+    built = {name: _as_built(value) for name, value in arguments.items()}
+    key = op, device, repr(built), getattr(current_config(), "batch_invariant", False)
+    kernel = _kernels.get(key) or _kernels.remember(key, _load(op, built, device))
+    inputs, outputs = (
+        tuple([TensorSpec.plain(tuple(each.shape), each.dtype) for each in group])
+        for group in (operands, results)
+    )
+    whole = kernel._caller._bind()
+
+    def run(f, *ts):
+        specs = kernel.inputs + kernel.outputs
+        f(*(t.reshape(s.shape) for t, s in zip(ts, specs)))
+
+    taken = tuple(bool(s.size) for s in inputs + outputs)
+    return Binding(inputs, outputs, partial(run, whole.run), partial(run, whole.run_bits), taken)
+
+
+def call_of(binding: Binding, framework: Framework, array_type: type) -> Call:
+    """`call(*inputs)`, for arrays that have the shapes, dtypes and device given to `bind`."""
+
+    def checked(*inputs: Any, out: None = None) -> Any:
+        for array in inputs:
+            try:
+                framework.describe(array)
+            except TbeError as error:
+                raise TbeError(f"an input {error}") from None
+        return launch(binding, framework, inputs)
+
+    return framework.short_path(binding, array_type, checked) or checked
+
+
+def _as_built(value: Any) -> Any:
+    if type(value) is Operand:
+        return {"shape": value.form.sizes, "dtype": value.dtype}
+    return {"dtype": value.dtype} if type(value) is Result else value
+
+
+def _load(op: str, arguments: dict[str, Any], device: str) -> Any:
+    kind, _, ordinal = device.partition(":")
+    if kind not in ("cpu", "cuda"):
+        raise TbeError(f"device {device} is not supported; use the CPU or an NVIDIA GPU")
+    with cuda_driver.using(int(ordinal)) if kind == "cuda" else nullcontext():
+        arch = hardware.gpu_arch() if kind == "cuda" else hardware.best_processor_arch()
+        return cache.cached_kernel(op, arguments, arch)
