@@ -7,11 +7,13 @@ from tvm import te, tirx
 
 from tbekit.descriptors import dtypes
 from tbekit.descriptors.attributes import parse_axis
+from tbekit.descriptors.sizes import most
 from tbekit.dsl.numbers import comparable, converted
 from tbekit.dsl.stages import (
     Axes,
     Expr,
     by_row,
+    cast,
     elementwise,
     highest,
     like,
@@ -80,8 +82,6 @@ def _extreme_and_index(
 ) -> tuple[te.Tensor, te.Tensor]:
     """The first NaN, or else the first of the best values, as (index, value)."""
     x = comparable(x)
-    # Narrow indices fill more lanes.
-    counter = "int32" if int(x.shape[axis]) < 2**31 else "int64"
 
     def holds(first: Expr, second: Expr) -> Expr:
         return (
@@ -95,14 +95,14 @@ def _extreme_and_index(
         return tuple(tirx.Select(keep, mine, other) for mine, other in zip(a, b, strict=True))
 
     # The identity ties only with a row of the worst value, whose answer is index 0 too.
-    reducer = te.comm_reducer(better, lambda _, t: (tirx.const(0, counter), worst(t)), name="arg")
+    reducer = te.comm_reducer(better, lambda _, t: (tirx.const(0, "int64"), worst(t)), name="arg")
     inner = reduce_axes(x, [axis])
 
     def row(at: list[Expr]) -> Expr:
-        return reducer((inner[axis].var.astype(counter), x(*at)), axis=inner[axis])
+        return reducer((inner[axis].var.astype("int64"), x(*at)), axis=inner[axis])
 
     index, value = by_row(row, x, [axis], keepdims, inner)
-    return converted(index, index_dtype), value
+    return cast(index, index_dtype), value
 
 
 def arg_max_with_value_compute(
@@ -194,17 +194,18 @@ def _arg(
 ) -> Statement:
     """`wanted` holds the index's dict, and the value's if that is an output too."""
     source = Input(x, "x", quantizable=True)
-    spec = source.spec
-    axis = parse_axis(dimension, spec.shape, "dimension")
+    axis = parse_axis(dimension, source.spec.shape, "dimension")
     name, fields = next(iter(wanted.items()))
     fields = output_fields(fields, name)
     # TBE's callers often repeat the input's dict here, so any type but int64 means int32.
     asked = dtypes.parse_dtype(fields.get("dtype") or "int32", f"{name} dtype")
     index_dtype = "int64" if asked == "int64" else "int32"
+    source.limit(axis, 1, 2**31 if index_dtype == "int32" else None)
+    spec = source.spec
     extent = spec.shape[axis]
     if extent == 0:
         raise TbeError(f"dimension {dimension} of shape {spec.shape} is empty, so it has no index")
-    if extent - 1 > dtypes.integer_range(index_dtype)[1]:
+    if most(extent) - 1 > dtypes.integer_range(index_dtype)[1]:
         raise TbeError(
             f"dimension {dimension} has {extent} elements, too many for int32 indices; "
             f"give {name} the dtype int64"

@@ -11,7 +11,7 @@ from tbekit.dsl.numbers import converted, widened
 from tbekit.dsl.stages import Axes, cast, largest_number, reduce
 from tbekit.errors import TbeError
 from tbekit.ops.entry import Operator, Statement
-from tbekit.ops.operands import FAST, Input, Output, is_precise, placeholders, require_alike
+from tbekit.ops.operands import FAST, Input, Output, agree, is_precise, placeholders, require_alike
 from tbekit.schedules.tensors import dtype_of, shape_of
 
 
@@ -112,6 +112,7 @@ def softmax_cross_entropy_with_logits(
     require_alike(features, labels, "dtype")
     for x in (features, labels):
         x.require_plain()
+    agree(features, labels, broadcasts=True)
     shape = tuple(dsl.util.broadcast_shapes(features.spec.shape, labels.spec.shape)[2])
     if len(shape) not in (2, 4):
         raise TbeError(f"the inputs broadcast to {shape}; give rank 2 or 4, with classes on axis 1")

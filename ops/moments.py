@@ -15,7 +15,7 @@ from tbekit.dsl.numbers import converted, widened
 from tbekit.dsl.stages import Axes, cast, reduce
 from tbekit.errors import TbeError
 from tbekit.ops.entry import Operator, Statement
-from tbekit.ops.operands import FAST, Input, Output, placeholders
+from tbekit.ops.operands import FAST, Input, Output, agree, placeholders
 from tbekit.schedules.blocked import blocked_as_plain, plain_as_blocked
 from tbekit.schedules.tensors import dtype_of, shape_of
 
@@ -69,13 +69,14 @@ def layer_norm(
 ) -> Statement:
     """x normalized over its original axes from `begin_norm_axis`, then the mean and variance."""
     x = Input(input_x, "input_x", dtypes.FLOATS)
+    gamma = Input(input_gamma, "input_gamma", dtypes.FLOATS)
+    beta = Input(input_beta, "input_beta", dtypes.FLOATS)
+    agree(x, gamma, beta)
     shape, layout = x.spec.ori_shape, x.spec.layout
     normed = range(parse_axis(begin_norm_axis, shape, "begin_norm_axis"), len(shape))
     trailing = shape[parse_axis(begin_params_axis, shape, "begin_params_axis") :]
     if parse_real(epsilon, "epsilon") < 0:
         raise TbeError(f"epsilon {epsilon} is negative; give 0 or more")
-    gamma = Input(input_gamma, "input_gamma", dtypes.FLOATS)
-    beta = Input(input_beta, "input_beta", dtypes.FLOATS)
     for parameter in (gamma, beta):
         parameter.require_plain()
         if parameter.spec.shape != trailing:

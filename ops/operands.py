@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
 from typing import Any
 
 from tvm import te
@@ -10,11 +12,12 @@ from tvm import te
 from tbekit.descriptors import dtypes
 from tbekit.descriptors.attributes import is_integer, is_sequence, parse_axes
 from tbekit.descriptors.layouts import BLOCKED_FORMATS
+from tbekit.descriptors.shapes import narrowed, parse_shape, ranges, shown
+from tbekit.descriptors.sizes import Extent, is_fixed
 from tbekit.descriptors.tensors import (
     Quantization,
     TensorSpec,
     parse_quantization,
-    parse_shape,
     parse_tensor,
 )
 from tbekit.dsl import numbers
@@ -42,10 +45,31 @@ class Input:
         self.spec = spec = parse_tensor(fields, name, allowed)
         if spec.quantization and not quantizable:
             raise TbeError(f"{name} has a scale, but this operator has no quantized form")
-        self.placeholder = te.placeholder(extents(spec.shape), spec.dtype, name=name)
-        self.tensor = self.placeholder
-        if spec.format in BLOCKED_FORMATS:
-            self.tensor = stored_blocked(self.placeholder, spec.layout)
+
+    # Made on first use, after `agree` and `limit` have settled the shape.
+    @cached_property
+    def placeholder(self) -> te.Tensor:
+        return te.placeholder(extents(self.spec.shape), self.spec.dtype, name=self.name)
+
+    @cached_property
+    def tensor(self) -> te.Tensor:
+        if self.spec.format in BLOCKED_FORMATS:
+            return stored_blocked(self.placeholder, self.spec.layout)
+        return self.placeholder
+
+    def rename(self, old: Extent, new: Extent) -> None:
+        """Put `new` in place of a -1."""
+        if not is_fixed(old) and old in self.spec.ori_shape:
+            shape = tuple(new if extent == old else extent for extent in self.spec.ori_shape)
+            self.spec = self.spec.with_ori_shape(shape)
+
+    def limit(self, axis: int, low: int, high: int | None) -> None:
+        """Hold a physical axis that is -1 to a range, if it can be."""
+        digit = self.spec.layout.digits[axis]
+        if not is_fixed(digit.extent) and digit.axis is not None:
+            old = self.spec.ori_shape[digit.axis]
+            new = narrowed(old, (low - 1) * digit.weight + 1, high and high * digit.weight)
+            self.rename(old, old if new is None else new)
 
     def physical_axes(self, value: Any, name: str) -> Axes:
         return parse_axes(value, self.spec.shape, name)
@@ -69,7 +93,24 @@ def is_precise(impl_mode: Any) -> bool:
     return impl_mode == "high_precision"
 
 
+def agree(*inputs: Input, broadcasts: bool = False) -> None:
+    """Make each -1 the size that faces it in the other inputs, counting from the last axis.
+
+    If the inputs broadcast, a fixed 1 settles nothing. Sizes that cannot agree stay as they are.
+    """
+    for axis in range(-max(len(x.spec.ori_shape) for x in inputs), 0):
+        facing = [x.spec.ori_shape[axis] for x in inputs if len(x.spec.ori_shape) >= -axis]
+        facing = [extent for extent in facing if extent != 1 or not broadcasts]
+        common = facing[0] if facing else None
+        for low, high in ranges(tuple(facing)):
+            common = None if common is None else narrowed(common, low, high)
+        for x, extent in product(inputs, facing if common is not None else ()):
+            x.rename(extent, common)
+
+
 def require_alike(first: Input, second: Input, *fields: str) -> None:
+    if "shape" in fields:
+        agree(first, second)
     for field in fields:
         ours, theirs = getattr(first.spec, field), getattr(second.spec, field)
         if ours != theirs:
@@ -105,8 +146,10 @@ class Output:
         fields = output_fields(fields, name)
         dtype, shape = fields.get("dtype"), fields.get("shape")
         dtype = default if dtype is None else dtypes.parse_dtype(dtype, f"{name} dtype", allowed)
-        usable = is_sequence(shape) and all(is_integer(n) and n >= 0 for n in shape)  # type: ignore[union-attr]
-        shape = parse_shape(shape, f"{name} shape") if usable else None
+        usable = is_sequence(shape) and all(is_integer(n) and n >= -1 for n in shape)  # type: ignore[union-attr]
+        shape = tuple(map(int, shape)) if usable else None  # type: ignore[arg-type]
+        if shape and -1 not in shape:
+            parse_shape(shape, f"{name} shape")
         return cls(dtype, parse_quantization(fields, dtype, name), shape)
 
     @classmethod
@@ -145,9 +188,10 @@ class Output:
     ) -> dict[te.Tensor, TensorSpec]:
         spec = _reduced_spec(source, shape_of(result), axes)
         if self.shape is not None and self.shape != spec.shape:
-            if self.shape == reduced_shape(source.shape, axes, keepdims=True) and axes:
-                spec = _reduced_spec(source, self.shape, axes)
-            elif math.prod(self.shape) == spec.size:
+            with_ones = reduced_shape(source.shape, axes, keepdims=True)
+            if self.shape == shown(with_ones) and axes:
+                spec = _reduced_spec(source, with_ones, axes)
+            elif -1 not in self.shape and math.prod(self.shape) == spec.size:
                 spec = TensorSpec.plain(self.shape, self.dtype)
         spec = replace(spec, dtype=self.dtype, quantization=self.quantization)
         return {numbers.converted(result, self.dtype): spec}

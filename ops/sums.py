@@ -13,6 +13,7 @@ from tvm import te, tirx
 from tbekit.descriptors import dtypes
 from tbekit.descriptors.attributes import is_integer, parse_axis, parse_real
 from tbekit.descriptors.layouts import CHANNEL_BLOCKED
+from tbekit.descriptors.sizes import most
 from tbekit.dsl.numbers import converted, dequantized, widened
 from tbekit.dsl.stages import (
     Axes,
@@ -30,7 +31,7 @@ from tbekit.errors import TbeError
 from tbekit.ops.entry import Operator, Statement
 from tbekit.ops.operands import FAST, Input, output_like, plain_reduction, reduction_statement
 from tbekit.schedules.blocked import real_count
-from tbekit.schedules.tensors import dtype_of
+from tbekit.schedules.tensors import dtype_of, shape_of
 
 
 def _split_sum(x: te.Tensor, axes: Axes, keepdims: bool) -> tuple[te.Tensor, te.Tensor]:
@@ -77,7 +78,7 @@ def reduce_mean_d_compute(
 
 def _largest_sum(x: te.Tensor, axes: Axes) -> int:
     low, high = dtypes.integer_range(dtype_of(x))
-    return (high - low) * math.prod(int(x.shape[axis]) for axis in axes)
+    return (high - low) * most(math.prod(shape_of(x)[axis] for axis in axes))
 
 
 def _as_float(total: te.Tensor, x: te.Tensor, axes: Axes, dtype: str) -> te.Tensor:

@@ -8,7 +8,8 @@ from tvm import te
 from tbekit.descriptors import dtypes
 from tbekit.descriptors.attributes import is_integer
 from tbekit.descriptors.layouts import BLOCKED_FORMATS, Layout, make_layout, parse_format
-from tbekit.descriptors.tensors import TensorSpec, parse_quantization, parse_shape, parse_tensor
+from tbekit.descriptors.shapes import parse_dynamic_shape, parse_shape, shown
+from tbekit.descriptors.tensors import TensorSpec, parse_quantization, parse_tensor
 from tbekit.dsl.stages import extents
 from tbekit.errors import TbeError
 from tbekit.ops.entry import Operator, Statement
@@ -55,15 +56,17 @@ def trans_data(
     else:
         result = _in_format(source, new, wanted)
         layout = result.layout
-    asked = (
-        result.shape if wanted.get("shape") is None else parse_shape(wanted["shape"], "dst shape")
-    )
-    if asked != result.shape:
+    if (asked := _asked_shape(wanted)) not in (None, shown(result.shape)):
         raise TbeError(
-            f"dst shape {asked} disagrees with src, which {new} stores as {result.shape}"
+            f"dst shape {asked} disagrees with src, which {new} stores as {shown(result.shape)}"
         )
     output = trans_data_compute(x, layout, towards_layout=old not in BLOCKED_FORMATS)
     return Statement({x: source}, {output: result})
+
+
+def _asked_shape(dst: Any) -> tuple[int, ...] | None:
+    shape = dst.get("shape")
+    return None if shape is None else shown(parse_dynamic_shape(shape, None, "dst"))
 
 
 def _in_plain_format(source: TensorSpec, format: str) -> TensorSpec:
@@ -72,7 +75,7 @@ def _in_plain_format(source: TensorSpec, format: str) -> TensorSpec:
 
 
 def _in_format(source: TensorSpec, format: str, wanted: Any) -> TensorSpec:
-    asked = None if wanted.get("shape") is None else parse_shape(wanted["shape"], "dst shape")
+    asked = _asked_shape(wanted)
     block = max(asked[-1], 1) if asked else 32 if dtypes.itemsize(source.dtype) == 1 else 16
     shape = make_layout(format, source.shape, source.format, block).shape
     permuted = len(shape) == len(format) and sorted(format) == sorted(source.format)

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import permutations
+from typing import Any
 
+from tbekit.descriptors.sizes import divisor, is_fixed, most, typical, within
 from tbekit.schedules import nodes
 from tbekit.schedules.nodes import Access, Affine, Node, const, node, with_strides
 from tbekit.schedules.problem import Axis, Problem
@@ -15,7 +17,7 @@ def simplify_axes(problem: Problem) -> Problem:
     """The fewest axes that say the same, in memory order. At least one is left."""
     if any(axis.extent == 0 for axis in problem.axes):
         problem = _without_terms(problem)
-    problem = select_axes(problem, [i for i, axis in enumerate(problem.axes) if axis.extent > 1])
+    problem = select_axes(problem, [i for i, axis in enumerate(problem.axes) if axis.extent != 1])
     if not problem.reduced:
         problem = problem.rewritten(_single_term)
     if not problem.axes:
@@ -30,14 +32,17 @@ def select_axes(problem: Problem, order: Sequence[int]) -> Problem:
     return problem.over((problem.axes[axis] for axis in order), remap)
 
 
-def cut_axis(problem: Problem, index: int, chunk: int, least: int = 1) -> Problem:
+def cut_axis(problem: Problem, index: int, chunk: Any, least: int = 1) -> Problem:
     """Replace an axis by two: one that counts chunks, then one within a chunk.
 
     A remainder shorter than `least` joins the chunk before it.
     """
     axis = problem.axes[index]
-    count = axis.extent // chunk + (axis.extent % chunk >= least)
-    last = axis.extent - (count - 1) * chunk
+    if is_fixed(chunk) and divisor(axis.extent) % chunk == 0:
+        count, last = axis.extent // chunk, chunk
+    else:
+        count = (axis.extent - least) // chunk + 1
+        last = within(axis.extent - (count - 1) * chunk, least, most(chunk) + least - 1)
     pair = Axis(count, axis.reduced), Axis(chunk, axis.reduced, None if last == chunk else last)
     remap = with_strides(lambda old: (*old[:index], old[index] * chunk, *old[index:]))
     return problem.over((*problem.axes[:index], *pair, *problem.axes[index + 1 :]), remap)
@@ -56,7 +61,7 @@ def halve_axis(problem: Problem, index: int) -> Problem:
 
 def _without_terms(problem: Problem) -> Problem:
     """With an empty axis only row values are left, and each reduction gives its identity."""
-    has_rows = problem.count(problem.kept) > 0
+    has_rows = problem.count(problem.kept) != 0
     problem = replace(problem, stores=problem.row_stores if has_rows else ())
 
     def identity(value: Node) -> Node:
@@ -100,7 +105,8 @@ def _with_block_merged(problem: Problem) -> Problem:
         return problem
     in_memory = (affine.strides for access in problem.accesses for affine in access.affines())
     adjacent = all(strides[-2] == strides[-1] * extent for strides in in_memory)
-    if not adjacent or extent not in (2, 4, 8, 16, 32) or problem.size >= 2**31:
+    countable = most(problem.count(problem.kept[-2:])) < 2**31
+    if not (adjacent and countable) or extent not in (2, 4, 8, 16, 32):
         return problem
 
     def rule(index: Node) -> Node:
@@ -133,10 +139,12 @@ def _in_memory_order(problem: Problem) -> Problem:
 
     def rank(access: Access) -> tuple[int, bool]:
         spanned = (axis for axis, stride in enumerate(access.address.strides) if stride)
-        return problem.count(spanned), not access.buffer.scratch
+        return typical(problem.count(spanned)), not access.buffer.scratch
 
     strides = max(problem.accesses, key=rank).address.strides
-    return select_axes(problem, sorted(range(len(strides)), key=lambda axis: -abs(strides[axis])))
+    return select_axes(
+        problem, sorted(range(len(strides)), key=lambda axis: -typical(strides[axis]))
+    )
 
 
 def _in_transposing_order(problem: Problem, settled: tuple[int, ...] = ()) -> Problem:
@@ -146,17 +154,18 @@ def _in_transposing_order(problem: Problem, settled: tuple[int, ...] = ()) -> Pr
     """
     addresses = [access.address.strides for access in reversed(problem.full_accesses)]
     free = [axis for axis in range(len(problem.axes)) if axis not in settled]
-    nearest = (min(free, key=lambda axis: abs(strides[axis])) for strides in addresses if free)
+    nearest = (min(free, key=lambda axis: typical(strides[axis])) for strides in addresses if free)
     runs = list(dict.fromkeys(nearest))  # the stores' come first
-    short = [axis for axis in runs if problem.axes[axis].extent <= _SHORT_RUN]
+    short = [axis for axis in runs if most(problem.axes[axis].extent) <= _SHORT_RUN]
     if len(runs) < 2:
         return _in_transposing_order(problem, tuple(short)) if short and not settled else problem
     if not short:
         cuts = ((axis, run) for run in (16, 8, 4) for axis in runs)
-        if even := next(((a, run) for a, run in cuts if problem.axes[a].extent % run == 0), None):
+        evens = ((axis, run) for axis, run in cuts if divisor(problem.axes[axis].extent) % run == 0)
+        if even := next(evens, None):
             moved = tuple(axis + (axis > even[0]) for axis in settled)
             return _in_transposing_order(cut_axis(problem, *even), moved)
     inner = (short or runs)[0]
     free.remove(inner)
-    free.sort(key=lambda axis: -min(abs(strides[axis]) for strides in addresses))
+    free.sort(key=lambda axis: -min(typical(strides[axis]) for strides in addresses))
     return select_axes(problem, [*free, inner, *settled])

@@ -12,10 +12,11 @@ from typing import Any
 from tvm import te, tirx
 
 from tbekit.descriptors.layouts import Layout
+from tbekit.descriptors.sizes import is_fixed, most, possibly
 from tbekit.schedules import nodes
-from tbekit.schedules.nodes import Bound, Node, node
+from tbekit.schedules.nodes import Affine, Bound, Node, node
 from tbekit.schedules.problem import Problem
-from tbekit.schedules.tensors import row_major_strides, shape_of
+from tbekit.schedules.tensors import expression_of, extent_from, row_major_strides, shape_of
 
 _STORED, _FROM_PLAIN, _TO_PLAIN = "stored_blocked", "plain_as_blocked", "blocked_as_plain"
 
@@ -41,7 +42,8 @@ def blocked_as_plain(tensor: te.Tensor, layout: Layout) -> te.Tensor:
         digits = layout.digits
         return tensor[
             tuple(
-                0 if d.axis is None else at[d.axis] // d.weight % max(d.extent, 1) for d in digits
+                0 if d.axis is None else at[d.axis] // d.weight % expression_of(d.extent or 1)
+                for d in digits
             )
         ]
 
@@ -50,29 +52,29 @@ def blocked_as_plain(tensor: te.Tensor, layout: Layout) -> te.Tensor:
 
 def real_count(tensor: te.Tensor, axes: Sequence[int], at: Sequence[Any]) -> Any:
     """How many real elements lie along `axes`, from the position `at` on the other axes."""
-    shape = shape_of(tensor)
+    shape = list(map(expression_of, shape_of(tensor)))
     count, whole = tirx.const(1, "int64"), set(axes)
     for weights, limit in limits_of(_marked_source(tensor)):
         digits = [axis for axis in axes if weights[axis]]
         whole -= set(digits)
         start = _dot([0 if axis in digits else w for axis, w in enumerate(weights)], at)
-        left = tirx.const(limit, "int64") - start
+        left = expression_of(limit) - start
         if len(digits) == 1:
             weight = weights[digits[0]]
             left = tirx.min(tirx.truncdiv(left + (weight - 1), weight), shape[digits[0]])
         if digits:
             count = count * left
     for axis in whole:
-        count = count * tirx.const(shape[axis], "int64")
+        count = count * shape[axis]
     return count
 
 
-def limits_of(tensor: te.Tensor) -> list[tuple[list[int], int]]:
+def limits_of(tensor: te.Tensor) -> list[tuple[list[int], Any]]:
     """For each padded logical axis, its weight on every physical axis and its true extent."""
     if tensor.op.tag not in (_STORED, _FROM_PLAIN, _TO_PLAIN):
         return []
     weights, extents = tensor.op.attrs["weights"], tensor.op.attrs["extents"]
-    return [(list(weights[axis]), extents[axis]) for axis in tensor.op.attrs["padded"]]
+    return [(list(weights[axis]), extent_from(extents[axis])) for axis in tensor.op.attrs["padded"]]
 
 
 def reads_padding(stage: te.Tensor) -> bool:
@@ -139,10 +141,14 @@ def _where(problem: Problem, bounds: Sequence[Bound], value: Node, otherwise: An
     tests = []
     for bound in bounds:
         farthest = bound.position.at([axis.extent - 1 for axis in problem.axes])
-        if farthest >= bound.limit:
-            dtype = "int32" if farthest < 2**31 else "int64"
-            position = node("index", dtype, attr=bound.position)
-            tests.append(node("lt", "bool", position, nodes.const(bound.limit, dtype)))
+        if possibly(farthest >= bound.limit):
+            dtype = "int32" if most(farthest) < 2**31 else "int64"
+            position, limit = node("index", dtype, attr=bound.position), bound.limit
+            if is_fixed(limit):
+                limit = nodes.const(limit, dtype)
+            else:
+                limit = node("index", dtype, attr=Affine((0,) * len(problem.axes), limit))
+            tests.append(node("lt", "bool", position, limit))
     if not tests:
         return value
     real = reduce(lambda a, b: node("and", "bool", a, b), tests)
@@ -161,10 +167,10 @@ def _dot(weights: Sequence[int], values: Sequence[Any]) -> Any:
 def _stage(shape: Sequence[int], element: Any, tag: str, layout: Layout) -> te.Tensor:
     attrs = {
         "weights": _weights(layout),
-        "extents": list(layout.logical_shape),
+        "extents": list(map(expression_of, layout.logical_shape)),
         "padded": list(layout.padded_axes()),
     }
-    extents = [tirx.const(extent, "int64") for extent in shape]
+    extents = list(map(expression_of, shape))
     return te.compute(extents, element, name=tag, tag=tag, attrs=attrs)
 
 

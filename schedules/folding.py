@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
+from tbekit.descriptors.sizes import surely
 from tbekit.schedules.arithmetic import Arithmetic, Values, balanced
 from tbekit.schedules.control import Expr, Flag, Variable, keep, known
 from tbekit.schedules.nodes import Node, node
@@ -116,7 +117,7 @@ def _earlier_tests(problem: Problem, reduction: Node) -> set[Node]:
 def _increases(problem: Problem, index: Node) -> bool:
     reach = 0
     for axis in reversed(problem.reduced):
-        if index.attr.strides[axis] < reach:
+        if not surely(index.attr.strides[axis] >= reach):
             return False
-        reach += index.attr.strides[axis] * (max(problem.axes[axis].extents) - 1)
+        reach += index.attr.strides[axis] * (problem.axes[axis].longest - 1)
     return True

@@ -7,14 +7,14 @@ from typing import Any
 from tbekit.descriptors.dtypes import is_float
 from tbekit.schedules.nodes import Node, cast, const, node
 
-_TESTS = ("eq", "ne", "lt", "le", "gt", "ge")
+TESTS = ("eq", "ne", "lt", "le", "gt", "ge")
 _MOST_MULTIPLIED_POWER = 8  # each multiplication adds half a unit of error
 
 
 def op(name: str, first: Node, *others: Any) -> Node:
     """An operation in the type of its first argument. The others may be plain numbers."""
     args = (arg if isinstance(arg, Node) else const(arg, first.dtype) for arg in others)
-    return node(name, "bool" if name in _TESTS else first.dtype, first, *args)
+    return node(name, "bool" if name in TESTS else first.dtype, first, *args)
 
 
 def select(condition: Node, a: Any, b: Node) -> Node:

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import tvm
 from tvm import te, tirx
 
 from tbekit.descriptors.dtypes import parse_dtype
+from tbekit.descriptors.sizes import least, typical
 from tbekit.errors import TbeError
 from tbekit.schedules import blocked, nodes
 from tbekit.schedules.axes import select_axes
@@ -15,7 +17,7 @@ from tbekit.schedules.expressions import Translator, computed_in
 from tbekit.schedules.indices import Space
 from tbekit.schedules.nodes import Access, Affine, Bound, Buffer, Node, node
 from tbekit.schedules.problem import Axis, Problem, Store
-from tbekit.schedules.tensors import Key, dtype_of, key_of, row_major_strides, shape_of
+from tbekit.schedules.tensors import Key, dtype_of, extent_from, key_of, row_major_strides, shape_of
 
 Domain = tuple[Axis, ...]  # kept axes, then reduced ones
 Digits = Sequence[Sequence[int]]  # for each axis of a tensor, the extents that it is cut into
@@ -145,7 +147,7 @@ class Reader:
 
     def _load(self, buffer: Buffer, tensor: te.Tensor, at: Position) -> Node:
         access = Access(buffer, self._space.weighted(row_major_strides(tensor), at))
-        if min(access.address.strides, default=0) < 0:
+        if min(map(least, access.address.strides), default=0) < 0:
             raise TbeError(
                 f"tensor {tensor.name!r} is read backwards (a flip), which the schedules "
                 "cannot compute"
@@ -197,7 +199,9 @@ def folded(problem: Problem, rank: int, matches: dict[int, int]) -> Problem | No
     free = [axis for axis in memory_order(problem) if axis < rank and axis not in matches.values()]
     for choice in (free, [axis for axis in free if not axes[axis].reduced]):
         # The sort is stable, so axes of one extent pair up in the order that memory has them.
-        ours, theirs = (sorted(some, key=lambda a: axes[a].extent) for some in (places, choice))
+        ours, theirs = (
+            sorted(some, key=lambda a: str(axes[a].extent)) for some in (places, choice)
+        )
         if [axes[a].extent for a in ours] == [axes[a].extent for a in theirs]:
             matches.update(zip(ours, theirs, strict=True))
             break
@@ -218,8 +222,8 @@ def memory_order(problem: Problem) -> list[int]:
     reductions = (value for value in problem.nodes if value.op == "reduce")
     loads = [value.attr for value in nodes.walk(reductions) if value.op == "load"]
     order = list(range(len(problem.axes)))
-    for access in sorted(loads, key=lambda access: -problem.bytes_moved(access))[:1]:
-        order.sort(key=lambda axis: -access.address.strides[axis])
+    for access in sorted(loads, key=lambda access: -typical(problem.bytes_moved(access)))[:1]:
+        order.sort(key=lambda axis: -typical(access.address.strides[axis]))
     return order
 
 
@@ -227,7 +231,7 @@ def domain_of(tensor: te.Tensor) -> Domain:
     """The axes of a reduction, without those of extent 1. Empty if nothing is reduced."""
     over = tensor.op.reduce_axis if isinstance(tensor.op, te.ComputeOp) else ()
     reduced = [Axis(_constant(axis.dom.extent, tensor), reduced=True) for axis in over]
-    if any(axis.extent < 0 for axis in reduced):
+    if any(least(axis.extent) < 0 for axis in reduced):
         raise TbeError(f"reduction {tensor.name!r} has a range that ends before it starts")
     if all(axis.extent == 1 for axis in reduced):
         return ()
@@ -235,8 +239,8 @@ def domain_of(tensor: te.Tensor) -> Domain:
     return tuple(axis for axis in (*kept, *reduced) if axis.extent != 1)
 
 
-def _constant(bound: object, reduction: te.Tensor) -> int:
-    bound = tvm.sym.Analyzer().simplify(bound)
-    if not isinstance(bound, tirx.IntImm):
+def _constant(bound: object, reduction: te.Tensor) -> Any:
+    extent = extent_from(tvm.sym.Analyzer().simplify(bound))
+    if extent is None:
         raise TbeError(f"reduction {reduction.name!r} has a symbolic range; give plain integers")
-    return int(bound.value)
+    return extent

@@ -7,9 +7,10 @@ from typing import Any
 import tvm
 from tvm import te, tirx
 
+from tbekit.descriptors.sizes import is_fixed, least, surely
 from tbekit.errors import TbeError
 from tbekit.schedules.nodes import Affine
-from tbekit.schedules.tensors import shape_of
+from tbekit.schedules.tensors import extent_from, shape_of
 
 
 class NotLinear(TbeError):
@@ -22,23 +23,23 @@ class NotLinear(TbeError):
 
 @dataclass(frozen=True)
 class Space:
-    extents: tuple[int, ...]
+    extents: tuple[Any, ...]
 
-    def along(self, axis: int | None, offset: int = 0) -> Affine:
+    def along(self, axis: int | None, offset: Any = 0) -> Affine:
         return Affine(tuple(int(index == axis) for index in range(len(self.extents))), offset)
 
-    def weighted(self, weights: Sequence[int], terms: Sequence[Affine]) -> Affine:
+    def weighted(self, weights: Sequence[Any], terms: Sequence[Affine]) -> Affine:
         pairs = list(zip(weights, terms, strict=True))
         axes = range(len(self.extents))
         strides = (sum(w * term.strides[axis] for w, term in pairs) for axis in axes)
         return Affine(tuple(strides), sum(w * term.offset for w, term in pairs))
 
-    def stays_below(self, index: Affine, limit: int) -> bool:
+    def stays_below(self, index: Affine, limit: Any) -> bool:
         """Whether the index is from 0 to `limit - 1` everywhere."""
         moves = [(s, n) for s, n in zip(index.strides, self.extents, strict=True) if s]
-        least = index.offset + sum(min(s * (n - 1), 0) for s, n in moves)
-        most = index.offset + sum(max(s * (n - 1), 0) for s, n in moves)
-        return (least >= 0 and most < limit) or any(n == 0 for _, n in moves)
+        first = index.offset + sum(s * (n - 1) for s, n in moves if least(s) < 0)
+        last = index.offset + sum(s * (n - 1) for s, n in moves if least(s) >= 0)
+        return (surely(first >= 0) and surely(last < limit)) or any(n == 0 for _, n in moves)
 
     def position(
         self, tensor: te.Tensor, indices: Sequence[Any], variables: Mapping[Any, Affine]
@@ -54,8 +55,8 @@ class Space:
             ) from None
 
     def affine(self, expr: Any, variables: Mapping[Any, Affine]) -> Affine:
-        if isinstance(expr, tirx.IntImm):
-            return self.along(None, expr.value)
+        if (extent := extent_from(expr)) is not None:
+            return self.along(None, extent)
         if isinstance(expr, tvm.ir.Var):
             if expr not in variables:
                 raise NotLinear(f"the graph uses the variable {expr.name!r}; give a constant")
@@ -79,6 +80,8 @@ class Space:
 
     def _divided(self, index: Affine, divisor: int) -> tuple[Affine, Affine]:
         """The quotient and the remainder, if each axis moves only one of them."""
+        if not is_fixed(divisor, index.offset, *index.strides):
+            raise NotLinear
         if divisor <= 0 or min(index.offset, *index.strides, 0) < 0:
             raise NotLinear
         whole = tuple(0 if stride % divisor else stride // divisor for stride in index.strides)
@@ -88,6 +91,6 @@ class Space:
             return quotient, rest
         for axis, (stride, extent) in enumerate(zip(rest.strides, self.extents, strict=True)):
             block = divisor // stride if stride and divisor % stride == 0 else extent
-            if block < extent and extent % block == 0:
+            if is_fixed(extent) and block < extent and extent % block == 0:
                 raise NotLinear(cure=(axis, block))
         raise NotLinear

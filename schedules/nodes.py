@@ -12,16 +12,19 @@ class Buffer:
 
     name: str
     dtype: str
-    size: int
+    size: Any
     scratch: bool = False
 
 
 @dataclass(frozen=True)
 class Affine:
-    """offset + the sum of stride * coordinate, with one stride for each axis."""
+    """offset + the sum of stride * coordinate, with one stride for each axis.
 
-    strides: tuple[int, ...]
-    offset: int = 0
+    These numbers, like all sizes in a problem, are ints or `Size`s.
+    """
+
+    strides: tuple[Any, ...]
+    offset: Any = 0
 
     def step(self, coordinates: Sequence[Any]) -> Any:
         return sum(c * s for c, s in zip(coordinates, self.strides, strict=True) if s)
@@ -41,7 +44,7 @@ class Bound:
     """Holds where position < limit."""
 
     position: Affine
-    limit: int
+    limit: Any
 
     def remapped(self, remap: Remap) -> "Bound":
         return Bound(remap(self.position), self.limit)
@@ -196,5 +199,5 @@ def remapped(leaf: Node, remap: Remap) -> Node:
     return node(leaf.op, leaf.dtype, *leaf.args, attr=attr)
 
 
-def with_strides(strides: Callable[[tuple[int, ...]], Iterable[int]]) -> Remap:
+def with_strides(strides: Callable[[tuple[Any, ...]], Iterable[Any]]) -> Remap:
     return lambda affine: replace(affine, strides=tuple(strides(affine.strides)))

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from tvm import te
 
-from tbekit.descriptors.tensors import parse_shape
+from tbekit.descriptors.shapes import parse_shape
+from tbekit.descriptors.sizes import typical
 from tbekit.errors import TbeError
 from tbekit.schedules import blocked, nodes
 from tbekit.schedules.graph import Buffers, Domain, Reader, domain_of, folded
@@ -33,7 +34,7 @@ class _Piece:
 def partition(outputs: Sequence[te.Tensor]) -> tuple[list[Problem], dict[Key, Buffer]]:
     """The problems that compute `outputs`, and the buffer behind each argument."""
     for tensor in producers(outputs):
-        _check_shape(tensor)
+        parse_shape(shape_of(tensor), f"the shape of tensor {tensor.name!r}")
     buffers, pieces = Buffers(), {}
     for output in outputs:
         if isinstance(output.op, te.PlaceholderOp):
@@ -57,12 +58,6 @@ def producers(outputs: Sequence[te.Tensor]) -> Iterator[te.Tensor]:
         elif key_of(tensor) not in seen:
             seen.add(key_of(tensor))
             stack += [(tensor, True), *((t, False) for t in reversed(tensor.op.input_tensors))]
-
-
-def _check_shape(tensor: te.Tensor) -> None:
-    if not all(hasattr(extent, "value") for extent in tensor.shape):
-        raise TbeError(f"tensor {tensor.name!r} has a symbolic shape; give every size in full")
-    parse_shape(shape_of(tensor), f"the shape of tensor {tensor.name!r}")
 
 
 def _read(result: te.Tensor, buffer: Buffer, buffers: Buffers) -> Problem:
@@ -101,7 +96,9 @@ def _grouped(pieces: list[_Piece]) -> list[Problem]:
         return chains[piece]
 
     chains: dict[_Piece, int] = {}
-    left = sorted(pieces, key=lambda p: (-chain(p), not p.problem.reduced, -p.problem.size))
+    left = sorted(
+        pieces, key=lambda p: (-chain(p), not p.problem.reduced, -typical(p.problem.size))
+    )
     problems = []
     while left:
         missing = {piece.result for piece in left}
@@ -144,5 +141,5 @@ def _along_rows(problem: Problem) -> bool | None:
     """Whether memory runs along a reduced axis. None if no tensor spans the problem."""
     for access in problem.full_accesses:
         strides = access.address.strides
-        return problem.axes[strides.index(min(strides))].reduced
+        return problem.axes[strides.index(min(strides, key=typical))].reduced
     return None

@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tbekit.descriptors.sizes import KIB
 from tbekit.schedules.cpu.planner import plan_cpu
 from tbekit.schedules.cpu.rules import CpuRules
 from tbekit.schedules.cuda.planner import plan_cuda
 from tbekit.schedules.cuda.rules import CudaRules
 from tbekit.schedules.problem import Problem
 from tbekit.schedules.program import Program
-from tbekit.schedules.sizes import KIB
 
 Changes = Mapping[str, Any]  # of the default rules, by name
 

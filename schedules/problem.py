@@ -4,23 +4,33 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from tbekit.descriptors.dtypes import itemsize
+from tbekit.descriptors.sizes import Extent, is_fixed, largest, smallest
 from tbekit.schedules import nodes
 from tbekit.schedules.nodes import Access, Affine, Buffer, Node, Remap
 
 
 @dataclass(frozen=True)
 class Axis:
-    extent: int
+    extent: Any
     reduced: bool
     # Set on an axis cut in uneven chunks: its extent in the last one. The chunks are counted by
     # the axis just before it.
-    last_extent: int | None = None
+    last_extent: Any = None
 
     @property
-    def extents(self) -> tuple[int, ...]:
+    def extents(self) -> tuple[Any, ...]:
         return (self.extent,) if self.last_extent is None else (self.extent, self.last_extent)
+
+    @property
+    def shortest(self) -> Any:
+        return smallest(*self.extents)
+
+    @property
+    def longest(self) -> Any:
+        return largest(*self.extents)
 
 
 @dataclass(frozen=True)
@@ -61,12 +71,17 @@ class Problem:
     def reduced(self) -> tuple[int, ...]:
         return tuple(index for index, axis in enumerate(self.axes) if axis.reduced)
 
-    def count(self, axes: Iterable[int]) -> int:
+    def count(self, axes: Iterable[int]) -> Any:
         return math.prod(self.axes[axis].extent for axis in axes)
 
     @property
-    def size(self) -> int:
+    def size(self) -> Any:
         return self.count(range(len(self.axes)))
+
+    @cached_property
+    def is_fixed(self) -> bool:
+        """Whether every extent is known now."""
+        return all(is_fixed(*axis.extents) for axis in self.axes)
 
     def counts_chunks(self, axis: int) -> bool:
         """Whether the extent of the next axis depends on the position along this one."""
@@ -90,12 +105,12 @@ class Problem:
         read = [affine for node in self.nodes for affine in nodes.affines_of(node)]
         return (*read, *(affine for store in self.stores for affine in store.access.affines()))
 
-    def bytes_moved(self, access: Access) -> int:
+    def bytes_moved(self, access: Access) -> Any:
         axes = (axis for axis, stride in enumerate(access.address.strides) if stride)
         return self.count(axes) * itemsize(access.buffer.dtype)
 
     @cached_property
-    def traffic(self) -> int:
+    def traffic(self) -> Any:
         return sum(map(self.bytes_moved, self.accesses))
 
     @cached_property
@@ -116,6 +131,8 @@ class Problem:
             strides.insert(0, strides[0] * axis.extent)
         for index, axis in enumerate(self.axes):
             if axis.last_extent is not None:
+                if not self.is_fixed:
+                    return ()
                 short = (axis.extent - axis.last_extent) * strides[index]
                 whole = strides[index - 1] * self.axes[index - 1].extent
                 strides[: index - 1] = [s // whole * (whole - short) for s in strides[: index - 1]]
@@ -189,3 +206,11 @@ class Problem:
         moved = self.rewritten(lambda node: nodes.remapped(node, remap))
         stores = (Store(store.access.remapped(remap), store.value) for store in moved.stores)
         return Problem(tuple(axes), tuple(stores))
+
+    def resized(self, change: Callable[[Extent], Extent]) -> "Problem":
+        """The problem with `change` applied to every extent, stride and offset."""
+        axes = (
+            Axis(change(axis.extent), axis.reduced, axis.last_extent and change(axis.last_extent))
+            for axis in self.axes
+        )
+        return self.over(axes, lambda a: Affine(tuple(map(change, a.strides)), change(a.offset)))

@@ -4,6 +4,7 @@ Lanes and threads each take every n-th factor, so a product that is modest in ro
 2 * 0.5 * 2 * 0.5 ..., would overflow in some of them and vanish in others.
 """
 
+from tbekit.descriptors.sizes import most
 from tbekit.schedules import nodes
 from tbekit.schedules.nodes import Combiner, Node, cast, const, node
 from tbekit.schedules.problem import Problem
@@ -14,7 +15,7 @@ _FORMATS = {"float32": ("int32", 23, 127), "float64": ("int64", 52, 1023)}  # bi
 
 def scale_products(problem: Problem) -> Problem:
     """Carry each long product as a fraction and a separate power of two."""
-    count = problem.count(problem.reduced)
+    count = most(problem.count(problem.reduced))
 
     def rule(value: Node) -> Node:
         if value.op != "part" or value.dtype not in _FORMATS or value.args[0].attr.kind != "mul":

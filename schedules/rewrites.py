@@ -1,14 +1,10 @@
 """Cheaper ways to compute the same values, found from the structure of the graph."""
 
-import math
-
 from tbekit.descriptors.dtypes import HALVES, QUANTIZABLE, integer_range, is_float, itemsize
 from tbekit.schedules import nodes
 from tbekit.schedules.formulas import op, reciprocal, select
 from tbekit.schedules.nodes import Node, cast, const, node
 from tbekit.schedules.problem import Problem
-
-_INTEGER_TYPES = ("int16", "int32", "int64")
 
 
 def mark_shifted_exponentials(problem: Problem) -> Problem:
@@ -147,50 +143,3 @@ def copy_halves_as_bits(problem: Problem) -> Problem:
 
     stores = problem.stores
     return problem.with_values([as_bits(s.value, s.access.buffer.dtype) or s.value for s in stores])
-
-
-def narrow_integer_sums(problem: Problem, narrowest: str, tree_terms: int) -> Problem:
-    """Sum small integers in the narrowest types that stay exact.
-
-    Emitters add at most `tree_terms` terms in the type of the source, then widen to the type of
-    the reduction.
-    """
-    count = problem.count(problem.reduced)
-
-    def fitting(magnitude: float) -> str:
-        types = _INTEGER_TYPES[_INTEGER_TYPES.index(narrowest) :]
-        return next((t for t in types if magnitude <= integer_range(t)[1]), "int64")
-
-    def rule(value: Node) -> Node:
-        if value.op != "part" or value.dtype != "int64" or value.args[0].attr.kind != "add":
-            return value
-        [source] = value.args[0].args
-        magnitude = _magnitude(source)
-        if fitting(magnitude * min(count, tree_terms)) == "int64":
-            return value
-        terms = _retyped(source, fitting(magnitude * min(count, tree_terms)))
-        return cast(nodes.reduce_by("add", 0, terms, fitting(magnitude * count)), "int64")
-
-    return problem.rewritten(rule)
-
-
-def _magnitude(value: Node) -> float:
-    """A bound on the size of an int64 value and of every step towards it."""
-    if value.op == "const":
-        return abs(value.attr)
-    if value.op == "cast" and not is_float(value.args[0].dtype):
-        return max(map(abs, integer_range(value.args[0].dtype)))
-    if value.op not in ("add", "sub", "mul", "min", "max", "select"):
-        return math.inf
-    a, b = (max(_magnitude(arg), 1) for arg in value.args[-2:])
-    if value.op in ("add", "sub"):
-        return b if value.args[0] is const(0, value.dtype) else a + b
-    return a * b if value.op == "mul" else max(a, b)
-
-
-def _retyped(value: Node, dtype: str) -> Node:
-    if value.op == "const":
-        return const(value.attr, dtype)
-    if value.op == "cast":
-        return cast(value.args[0], dtype)
-    return node(value.op, dtype, *value.args[:-2], *(_retyped(a, dtype) for a in value.args[-2:]))

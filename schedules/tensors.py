@@ -1,11 +1,17 @@
 """Plain Python facts about te tensors."""
 
+import functools
 import math
 from typing import Any
 
-from tvm import te
+from tvm import te, tirx
+
+from tbekit.descriptors.layouts import Shape
+from tbekit.descriptors.sizes import Extent, Size
+from tbekit.errors import TbeError
 
 Key = tuple[Any, int]
+_SIZES: dict[Any, Size] = {}  # by the variables that stand for them in graphs
 
 
 def key_of(tensor: te.Tensor) -> Key:
@@ -13,8 +19,28 @@ def key_of(tensor: te.Tensor) -> Key:
     return tensor.op, tensor.value_index
 
 
-def shape_of(tensor: te.Tensor) -> tuple[int, ...]:
-    return tuple(int(extent) for extent in tensor.shape)
+def expression_of(extent: Extent) -> Any:
+    """An extent as an int64 in a graph."""
+    return _variable(extent) if isinstance(extent, Size) else tirx.const(extent, "int64")
+
+
+@functools.cache
+def _variable(size: Size) -> Any:
+    variable = tirx.Var("size", "int64")
+    _SIZES[variable] = size
+    return variable
+
+
+def extent_from(value: Any) -> Extent | None:
+    """The reverse of `expression_of`. None for any other expression."""
+    return int(value) if isinstance(value, int | tirx.IntImm) else _SIZES.get(value)
+
+
+def shape_of(tensor: te.Tensor) -> Shape:
+    shape = tuple(map(extent_from, tensor.shape))
+    if None in shape:
+        raise TbeError(f"tensor {tensor.name!r} has a symbolic shape; give every size in full")
+    return shape
 
 
 def dtype_of(value: Any) -> str:
@@ -22,7 +48,7 @@ def dtype_of(value: Any) -> str:
     return str(value.dtype if isinstance(value, te.Tensor) else value.ty.dtype)
 
 
-def row_major_strides(tensor: te.Tensor) -> list[int]:
+def row_major_strides(tensor: te.Tensor) -> list[Any]:
     # An empty axis must not zero the strides outside it: a zero stride means a broadcast.
-    shape = [max(extent, 1) for extent in shape_of(tensor)]
+    shape = [extent or 1 for extent in shape_of(tensor)]
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]

@@ -24,6 +24,7 @@ class BuildConfig:
     arch: str | None = None
     kernel_dir: Path = Path("kernel_meta")
     tune: bool = False
+    batch_invariant: bool = False
 
     @property
     def target(self) -> str:
@@ -78,6 +79,7 @@ def build_config(
     arch: str | None = None,
     kernel_dir: PathLike | None = None,
     tune: bool | None = None,
+    batch_invariant: bool | None = None,
 ) -> Iterator[BuildConfig]:
     """Settings for the builds and loads inside, in this thread or task only.
 
@@ -99,6 +101,9 @@ def build_config(
         arch,
         outer.kernel_dir if kernel_dir is None else parse_folder(kernel_dir),
         outer.tune if tune is None else parse_flag(tune, "tune"),
+        outer.batch_invariant
+        if batch_invariant is None
+        else parse_flag(batch_invariant, "batch_invariant"),
     )
     token = _current.set(config)
     try:

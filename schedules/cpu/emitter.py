@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from tbekit.descriptors.dtypes import itemsize
+from tbekit.descriptors.sizes import ceil_div
 from tbekit.schedules.control import Expr, Int, digits, extent_of, known, loop
 from tbekit.schedules.cpu.arithmetic import VectorArithmetic
 from tbekit.schedules.cpu.memory import Array
@@ -17,7 +18,6 @@ from tbekit.schedules.cpu.totals import Totals
 from tbekit.schedules.folding import Fold, RunningTotal, State
 from tbekit.schedules.nodes import Node, cost
 from tbekit.schedules.problem import Sweep
-from tbekit.schedules.sizes import ceil_div
 
 Stretch = Sequence[tuple[Int, Moves]]  # positions on the outer reduced axes, each with its number
 

@@ -9,6 +9,7 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
 from tbekit.descriptors.dtypes import itemsize
+from tbekit.descriptors.sizes import round_up
 from tbekit.schedules.arithmetic import stored_as
 from tbekit.schedules.control import Expr, bind, loop, view
 from tbekit.schedules.cpu.arithmetic import WRAPPING_FUNCTIONS
@@ -18,7 +19,6 @@ from tbekit.schedules.cpu.plan import Nest
 from tbekit.schedules.cpu.processors import Processor
 from tbekit.schedules.cpu.tile import Tile
 from tbekit.schedules.program import Step
-from tbekit.schedules.sizes import round_up
 
 # Larger working arrays come from the heap, since a caller's thread may have a small stack.
 _MOST_STACK_BYTES = 32 * 1024

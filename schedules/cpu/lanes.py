@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from tbekit.descriptors.dtypes import itemsize
+from tbekit.descriptors.sizes import power_of_two_below
 from tbekit.schedules.axes import select_axes
 from tbekit.schedules.cpu.packs import IN_STEP
 from tbekit.schedules.cpu.plan import LONG_BODY, CpuPlan, Nest
@@ -10,7 +11,6 @@ from tbekit.schedules.cpu.processors import Processor
 from tbekit.schedules.cpu.rules import MOST_BLOCK, CpuRules
 from tbekit.schedules.nodes import Access, cost
 from tbekit.schedules.problem import Problem
-from tbekit.schedules.sizes import power_of_two_below
 
 
 def widest_type(problem: Problem) -> int:

@@ -8,9 +8,9 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from tbekit.descriptors.dtypes import itemsize
+from tbekit.descriptors.sizes import power_of_two_below
 from tbekit.schedules.control import Expr, Int, keep, typed
 from tbekit.schedules.cpu.shuffles import SEGMENT_BYTES, joined, pick, transposed
-from tbekit.schedules.sizes import power_of_two_below
 
 Offsets = Sequence[Sequence[int]]  # for each vector, for each lane
 

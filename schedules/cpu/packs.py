@@ -6,6 +6,7 @@ from itertools import product
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
+from tbekit.descriptors.sizes import power_of_two_below
 from tbekit.schedules.arithmetic import Values, stored_as
 from tbekit.schedules.control import Expr, Flag, Int, all_of, bind, keep, known, typed, when
 from tbekit.schedules.cpu.arithmetic import VectorArithmetic
@@ -13,7 +14,6 @@ from tbekit.schedules.cpu.memory import Array, Offsets
 from tbekit.schedules.cpu.shuffles import joined, pick
 from tbekit.schedules.nodes import Access, Affine, Buffer, Node
 from tbekit.schedules.problem import Problem, Store
-from tbekit.schedules.sizes import power_of_two_below
 
 IN_STEP = 4  # vectors; more would spill their constants from 16 registers
 Point = tuple[int, ...]  # a distance along every axis

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from tbekit.descriptors.sizes import ceil_div
 from tbekit.schedules.nodes import Node, cost
 from tbekit.schedules.problem import Problem, Sweep
-from tbekit.schedules.sizes import ceil_div
 
 # From this many instructions for each vector, fewer vectors in a tree keep the processor as busy.
 LONG_BODY = 12

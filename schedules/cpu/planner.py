@@ -1,19 +1,16 @@
 """Picks a CPU plan from a problem's sizes and the processor."""
 
 from tbekit.descriptors.dtypes import itemsize
+from tbekit.descriptors.sizes import KIB, ceil_div, power_of_two_below
 from tbekit.schedules.axes import cut_axis, halve_axis
 from tbekit.schedules.cpu.lanes import instructions, lane_layouts, widest_type, with_outer_block
 from tbekit.schedules.cpu.plan import Nest
 from tbekit.schedules.cpu.processors import PROCESSORS, Processor
 from tbekit.schedules.cpu.rules import MOST_BLOCK, MOST_SPLITS, MOST_TREE_TERMS, CpuRules
+from tbekit.schedules.narrowing import narrow_indices, narrow_integer_sums
 from tbekit.schedules.problem import Problem
 from tbekit.schedules.program import Program, Step
-from tbekit.schedules.rewrites import (
-    compare_halves_as_integers,
-    copy_halves_as_bits,
-    narrow_integer_sums,
-)
-from tbekit.schedules.sizes import KIB, ceil_div, power_of_two_below
+from tbekit.schedules.rewrites import compare_halves_as_integers, copy_halves_as_bits
 from tbekit.schedules.splitting import axis_to_cut, split
 
 _MOST_THREADS = 256
@@ -24,6 +21,7 @@ _LAST_CACHE_BYTES = 32 * KIB * KIB
 def plan_cpu(problem: Problem, arch: str, rules: CpuRules) -> Program:
     processor = PROCESSORS[arch]
     problem = copy_halves_as_bits(compare_halves_as_integers(problem))
+    problem = narrow_indices(problem, "int32")
     # Beside wider values, narrow terms would have to be packed.
     only_bytes = all(itemsize(access.buffer.dtype) == 1 for access in problem.full_accesses)
     problem = narrow_integer_sums(problem, "int16" if only_bytes else "int32", MOST_TREE_TERMS)

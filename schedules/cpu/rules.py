@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tbekit.schedules.sizes import KIB
+from tbekit.descriptors.sizes import KIB
 
 # A block is unrolled, so its size is paid for in build time.
 MOST_BLOCK = 36

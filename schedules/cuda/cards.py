@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from tbekit.descriptors.sizes import KIB
 from tbekit.runtime.hardware import compute_capability
-from tbekit.schedules.sizes import KIB
 
 WARP = 32
 LOAD_BYTES = 16

@@ -3,10 +3,10 @@
 import math
 from dataclasses import replace
 
+from tbekit.descriptors.sizes import ceil_div, power_of_two_above, power_of_two_below
 from tbekit.schedules.cuda.cards import WARP
 from tbekit.schedules.cuda.plan import CudaPlan, Launch, lead_access
 from tbekit.schedules.cuda.rules import MOST_THREADS, REGISTERS, Situation
-from tbekit.schedules.sizes import ceil_div, power_of_two_above, power_of_two_below
 
 _SECTOR_BYTES = 32
 _SECTOR_PAIR_BYTES = 64  # what device memory delivers at once

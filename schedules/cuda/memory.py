@@ -10,13 +10,13 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from tbekit.descriptors.dtypes import HALVES, itemsize
+from tbekit.descriptors.sizes import round_up
 from tbekit.schedules.arithmetic import stored_as
 from tbekit.schedules.control import Expr, Flag, Int, all_of, bind, choose, typed, view, when
 from tbekit.schedules.cuda.arithmetic import ScalarArithmetic, call, do
 from tbekit.schedules.cuda.cards import LOAD_BYTES
 from tbekit.schedules.cuda.plan import Launch, lead_access
 from tbekit.schedules.nodes import Access, Affine, Buffer
-from tbekit.schedules.sizes import round_up
 
 # For each size in bytes, TVM's and CUDA's name of the type that moves it.
 _CARRIERS = {

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tbekit.descriptors.dtypes import itemsize
+from tbekit.descriptors.sizes import ceil_div
 from tbekit.schedules.nodes import Access
 from tbekit.schedules.problem import Problem
-from tbekit.schedules.sizes import ceil_div
 
 
 @dataclass(frozen=True)

@@ -2,16 +2,16 @@
 
 from dataclasses import replace
 
+from tbekit.descriptors.sizes import KIB, ceil_div
 from tbekit.schedules.axes import cut_axis
 from tbekit.schedules.cuda.cards import LOAD_BYTES, WARP, card_of
 from tbekit.schedules.cuda.direct import block_load, direct_plan, registers_for, wanted_team
 from tbekit.schedules.cuda.plan import CudaPlan, Launch
 from tbekit.schedules.cuda.rules import REGISTERS, CudaRules, Situation
 from tbekit.schedules.cuda.staged import slab_bytes, staged_plan, suits_staging
+from tbekit.schedules.narrowing import narrow_indices, narrow_integer_sums
 from tbekit.schedules.problem import Problem
 from tbekit.schedules.program import Program, Step
-from tbekit.schedules.rewrites import narrow_integer_sums
-from tbekit.schedules.sizes import KIB, ceil_div
 from tbekit.schedules.splitting import axis_to_cut, split
 
 MOST_TREE_TERMS = 1024
@@ -20,7 +20,7 @@ _LEAST_SPLIT_TRAFFIC = 2048 * KIB
 
 
 def plan_cuda(problem: Problem, arch: str, rules: CudaRules) -> Program:
-    problem = narrow_integer_sums(problem, "int32", MOST_TREE_TERMS)
+    problem = narrow_integer_sums(narrow_indices(problem, "int32"), "int32", MOST_TREE_TERMS)
     case = Situation(problem, card_of(arch), rules)
     problem, shared = _shared_axes(case)
     parts = split(problem, shared) if shared else [problem]

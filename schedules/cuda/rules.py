@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tbekit.descriptors.dtypes import itemsize
+from tbekit.descriptors.sizes import KIB, power_of_two_below
 from tbekit.schedules.cuda.cards import LOAD_BYTES, Card
 from tbekit.schedules.cuda.plan import lead_access
 from tbekit.schedules.nodes import Node, cost, parts, walk
 from tbekit.schedules.problem import Problem
-from tbekit.schedules.sizes import KIB, power_of_two_below
 
 MOST_THREADS = 1024
 REGISTERS = 64 * KIB  # of one multiprocessor

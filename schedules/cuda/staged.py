@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
+from tbekit.descriptors.sizes import KIB, ceil_div, power_of_two_below
 from tbekit.schedules.cuda.cards import WARP
 from tbekit.schedules.cuda.plan import CudaPlan, Launch
 from tbekit.schedules.cuda.rules import Situation
-from tbekit.schedules.sizes import KIB, ceil_div, power_of_two_below
 
 # Below this, the detour takes longer than the narrow loads that it saves.
 _LEAST_TRAFFIC = 3072 * KIB

@@ -6,13 +6,13 @@ from typing import Any
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
+from tbekit.descriptors.sizes import ceil_div
 from tbekit.schedules.control import Flag, Int, all_of, bind, div, equal, minimum, mod, typed, when
 from tbekit.schedules.cuda.arithmetic import call, do, register_type
 from tbekit.schedules.cuda.cards import WARP
 from tbekit.schedules.cuda.memory import SharedMemory
 from tbekit.schedules.cuda.plan import CudaPlan
 from tbekit.schedules.folding import Fold, State
-from tbekit.schedules.sizes import ceil_div
 from tbekit.schedules.tensors import dtype_of
 
 # A thread reads this many partial results at once; more go through another round.

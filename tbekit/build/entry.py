@@ -12,11 +12,11 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
 from tbekit.descriptors.dtypes import itemsize
+from tbekit.descriptors.sizes import round_up
 from tbekit.descriptors.tensors import TensorSpec
 from tbekit.schedules.control import Expr, bind, equal, view, when
 from tbekit.schedules.nodes import Buffer
 from tbekit.schedules.program import Program
-from tbekit.schedules.sizes import round_up
 
 # TVM's numbers for the fields of a DLTensor and of a tvm-ffi argument.
 _DATA, _SHAPE, _STRIDES, _RANK, _TYPE_CODE, _TYPE_BITS, _TYPE_LANES, _BYTE_OFFSET = range(1, 9)

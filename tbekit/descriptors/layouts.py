@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
+from tbekit.descriptors.sizes import ceil_div, possibly
 from tbekit.errors import TbeError
 
-Shape = tuple[int, ...]
+Shape = tuple[Any, ...]  # of sizes.Extent
 
 PLAIN_FORMATS = ("ND", "NCHW", "NHWC", "HWCN", "CHWN", "NCDHW", "NDHWC", "DHWCN", "DHWNC")
 # Logical axes in storage order. C is cut in blocks of C0, which is stored last.
@@ -19,7 +21,7 @@ FRACTAL_ROWS = 16
 class Digit:
     """A physical axis. One step along it is `weight` steps along logical axis `axis`."""
 
-    extent: int
+    extent: Any
     axis: int | None  # None for a unit axis that a short ori_shape leaves out
     weight: int = 1
 
@@ -42,7 +44,10 @@ class Layout:
         return tuple(
             axis
             for axis, extent in enumerate(self.logical_shape)
-            if sum((d.extent - 1) * d.weight for d in self.digits if d.axis == axis) >= extent > 0
+            if extent != 0
+            and possibly(
+                sum((d.extent - 1) * d.weight for d in self.digits if d.axis == axis) >= extent
+            )
         )
 
 
@@ -71,7 +76,7 @@ def make_layout(format: str, ori_shape: Shape, ori_format: str, block: int) -> L
 
 
 def _cut(ori_shape: Shape, axis: int, block: int) -> tuple[Digit, Digit]:
-    return Digit(-(-ori_shape[axis] // block), axis, block), Digit(block, axis)
+    return Digit(ceil_div(ori_shape[axis], block), axis, block), Digit(block, axis)
 
 
 def _fractal(ori_shape: Shape, block: int) -> Layout:

@@ -1,24 +1,19 @@
 """TBE's tensor dicts, checked and frozen."""
 
 import math
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tbekit.descriptors import dtypes
-from tbekit.descriptors.attributes import LARGEST_REAL, is_integer, is_sequence, parse_real
-from tbekit.descriptors.layouts import (
-    BLOCKED_FORMATS,
-    Layout,
-    Shape,
-    make_layout,
-    parse_format,
-)
+from tbekit.descriptors.attributes import LARGEST_REAL, is_integer, parse_real
+from tbekit.descriptors.layouts import BLOCKED_FORMATS, Layout, Shape, make_layout, parse_format
+from tbekit.descriptors.shapes import parse_dynamic_shape, parse_ori_shape, ranges, shown
+from tbekit.descriptors.sizes import Dimension, dimension_of, evaluate, is_fixed
 from tbekit.errors import TbeError
 
-TENSOR_KEYS = ("shape", "dtype", "format", "ori_shape", "ori_format", "scale", "zero_point")
-MAX_RANK = 32
-MAX_ELEMENTS = 2**40
+TENSOR_KEYS: tuple[str, ...] = ("shape", "range", "dtype", "format", "ori_shape", "ori_format")
+TENSOR_KEYS += ("scale", "zero_point")
 
 
 @dataclass(frozen=True)
@@ -43,11 +38,11 @@ class TensorSpec:
         return cls(shape, dtype, "ND", shape, "ND")
 
     @property
-    def size(self) -> int:
+    def size(self) -> Any:
         return math.prod(self.shape)
 
     @property
-    def nbytes(self) -> int:
+    def nbytes(self) -> Any:
         return self.size * dtypes.itemsize(self.dtype)
 
     @property
@@ -55,22 +50,34 @@ class TensorSpec:
         block = self.shape[-1] if self.format in BLOCKED_FORMATS else 1
         return make_layout(self.format, self.ori_shape, self.ori_format, block)
 
+    @property
+    def is_dynamic(self) -> bool:
+        return not is_fixed(*self.ori_shape)
+
+    def at(self, values: Mapping[Dimension, int]) -> "TensorSpec":
+        """The tensor of one call."""
+        shape, ori_shape = (
+            tuple(evaluate(extent, values) for extent in extents)
+            for extents in (self.shape, self.ori_shape)
+        )
+        return replace(self, shape=shape, ori_shape=ori_shape)
+
+    def with_ori_shape(self, ori_shape: Shape) -> "TensorSpec":
+        resized = replace(self, ori_shape=ori_shape)
+        return replace(resized, shape=resized.layout.shape)
+
     def to_dict(self) -> dict[str, Any]:
         fields = {name: value for name, value in vars(self).items() if name != "quantization"}
+        if self.is_dynamic:
+            fields |= {"shape": shown(self.shape), "ori_shape": shown(self.ori_shape)}
+            fields["range"] = ranges(self.shape)
         return fields | (vars(self.quantization) if self.quantization else {})
 
 
-def parse_shape(value: Any, what: str) -> Shape:
-    if not is_sequence(value) or not all(is_integer(extent) for extent in value[: MAX_RANK + 1]):
-        raise TbeError(f"{what} {value!r} is not a shape; give a list or tuple of integers")
-    if len(value) > MAX_RANK:
-        raise TbeError(f"{what} has rank {len(value)}; the limit is {MAX_RANK}")
-    shape = tuple(int(extent) for extent in value)
-    if any(extent < 0 for extent in shape):
-        raise TbeError(f"{what} {shape} has a negative dimension; give every size in full")
-    if math.prod(max(extent, 1) for extent in shape) > MAX_ELEMENTS:
-        raise TbeError(f"{what} {shape} has too many elements; the limit is 2**40")
-    return shape
+def dimensions_of(specs: Iterable[TensorSpec]) -> tuple[Dimension, ...]:
+    """The sizes that a kernel learns when it is called, in the order that its binary takes them."""
+    found = (dimension_of(extent) for spec in specs for extent in spec.ori_shape)
+    return tuple(dict.fromkeys(filter(None, found)))
 
 
 def parse_quantization(fields: Mapping[str, Any], dtype: str, what: str) -> Quantization | None:
@@ -98,7 +105,7 @@ def parse_tensor(fields: object, what: str, allowed: Collection[str] = dtypes.AL
     for key in ("shape", "dtype"):
         if fields.get(key) is None:
             raise TbeError(f"{what} has no {key!r}; give a dict with 'shape' and 'dtype'")
-    shape = parse_shape(fields["shape"], f"{what} shape")
+    shape = parse_dynamic_shape(fields["shape"], fields.get("range"), what)
     dtype = dtypes.parse_dtype(fields["dtype"], f"{what} dtype", allowed)
     format = parse_format(fields.get("format"), f"{what} format", default="ND")
     quantization = parse_quantization(fields, dtype, what)
@@ -117,19 +124,11 @@ def _blocked(fields: Mapping[str, Any], what: str, stored: TensorSpec) -> Tensor
     shape, format = stored.shape, stored.format
     if fields.get("ori_shape") is None:
         raise TbeError(f"{what} is {format} but has no 'ori_shape'; give the shape before blocking")
-    if not shape or shape[-1] == 0:
+    if not shape or shape[-1] == 0 or not is_fixed(shape[-1]):
         raise TbeError(
-            f"{what} shape {shape} does not fit {format}; it ends with a C0 of 1 or more"
+            f"{what} shape {shown(shape)} does not fit {format}; "
+            "it ends with a fixed C0 of 1 or more"
         )
-    ori_shape = parse_shape(fields["ori_shape"], f"{what} ori_shape")
     ori_format = parse_format(fields.get("ori_format"), f"{what} ori_format", default="ND")
-    try:
-        expected = make_layout(format, ori_shape, ori_format, shape[-1]).shape
-    except TbeError as error:
-        raise TbeError(f"{what}: {error}") from None
-    if expected != shape:
-        raise TbeError(
-            f"{what} shape {shape} disagrees with ori_shape {ori_shape} ({ori_format}), "
-            f"which {format} stores as {expected}"
-        )
-    return TensorSpec(shape, stored.dtype, format, ori_shape, ori_format, stored.quantization)
+    ori_shape = parse_ori_shape(fields["ori_shape"], shape, format, ori_format, what)
+    return replace(stored, ori_format=ori_format).with_ori_shape(ori_shape)

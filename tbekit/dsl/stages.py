@@ -7,14 +7,14 @@ from typing import Any
 from tvm import te, tirx
 
 from tbekit.descriptors.dtypes import integer_range, is_float
-from tbekit.schedules.tensors import dtype_of, shape_of
+from tbekit.schedules.tensors import dtype_of, expression_of, shape_of
 
 Expr = Any
 Axes = Sequence[int]
 
 
 def extents(shape: Sequence[int]) -> list[Expr]:
-    return [tirx.const(extent, "int64") for extent in shape]
+    return list(map(expression_of, shape))
 
 
 def like(value: Expr, number: float) -> Expr:

@@ -13,10 +13,11 @@ from tvm.te import _ffi_api
 
 from tbekit.descriptors import dtypes
 from tbekit.descriptors.attributes import is_sequence
-from tbekit.descriptors.tensors import parse_shape
+from tbekit.descriptors.shapes import parse_shape
+from tbekit.descriptors.sizes import Size
 from tbekit.dsl.stages import Expr
 from tbekit.errors import TbeError
-from tbekit.schedules.tensors import dtype_of, shape_of
+from tbekit.schedules.tensors import dtype_of, expression_of, extent_from, shape_of
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -79,6 +80,8 @@ def plain(value: Any) -> Any:
     """`value`, with TVM's constants and arrays as Python's."""
     if isinstance(value, tirx.IntImm | tirx.FloatImm):
         return value.value
+    if isinstance(value, tvm.ir.Var):
+        return extent_from(value) or value
     if is_sequence(value) or isinstance(value, tvm.ir.Array):
         return [plain(item) for item in value]
     return value
@@ -103,6 +106,7 @@ def common_type(*tensors: Any, allowed: Collection[str] = dtypes.NUMBERS) -> str
 def scalar(value: Any, dtype: str) -> Expr:
     """A number or a scalar expression, as `dtype`. A half keeps float32's digits and range."""
     value = plain(value)
+    value = expression_of(value) if isinstance(value, Size) else value
     if isinstance(value, te.TensorSlice) or tvm.ir.is_prim_expr(value):
         if isinstance(value, tirx.FloatImm) and not dtypes.is_float(dtype):
             return scalar(value.value, dtype)
