@@ -5,7 +5,7 @@ import hashlib
 import importlib
 import json
 import os
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 from tbekit.config import build_config, current_config
 from tbekit.errors import TbeError, needing_the_compiler
 from tbekit.runtime import store
+from tbekit.runtime.bounded import Bounded
 from tbekit.runtime.folder import locked
 from tbekit.runtime.kernel import Kernel
 from tbekit.version import __version__
@@ -24,20 +25,11 @@ _memos: list["Memo"] = []
 _other_archs: list[str] = []
 
 
-class Memo(dict[Hashable, Any]):
-    """A module's table of things made from cached kernels. The oldest entry makes way."""
+class Memo(Bounded):
+    """A module's table of things made from cached kernels, which `forget` empties."""
 
-    def __init__(self, limit: int = 4096) -> None:
-        self._limit = limit
+    def __init__(self) -> None:
         _memos.append(self)
-
-    def remember(self, key: Hashable, value: Any) -> Any:
-        while len(self) >= self._limit:
-            # Another thread may be doing the same.
-            with suppress(KeyError, RuntimeError, StopIteration):
-                del self[next(iter(self))]
-        self[key] = value
-        return value
 
 
 def forget() -> None:
@@ -81,7 +73,7 @@ def also_building_for(arch: str) -> Iterator[None]:
 
 def cached_kernel(op: str, arguments: Mapping[str, Any], arch: str) -> Kernel:
     """The kernel of `tbekit.ops.<op>(**arguments)`. Of `build_config`, only invariance counts."""
-    request = json.dumps([op, arguments, getattr(current_config(), "batch_invariant", False)])
+    request = json.dumps([op, arguments, current_config().batch_invariant])
     name = f"{op.rpartition('.')[2]}_{hashlib.sha256(request.encode()).hexdigest()[:16]}"
     home = folder() / f"{__version__}-{generator_digest()[:16]}" / name
 

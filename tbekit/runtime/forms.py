@@ -24,7 +24,7 @@ def merged(shape: Sequence[int], axes: Collection[int], itemsize: int) -> Form:
     With K for kept and R for reduced it is (K, R), (K, R, K), (R, K, R) or a longer alternation.
     """
     # A batch of one row must get the kernel of any other batch.
-    invariant = getattr(current_config(), "batch_invariant", False)
+    invariant = current_config().batch_invariant
     sizes: list[int] = []
     reduced: list[bool] = []
     for axis, size in enumerate(shape):

@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from tbekit.descriptors.shapes import shown
 from tbekit.descriptors.tensors import TensorSpec
 from tbekit.runtime.artifact import Artifact, Variant
+from tbekit.runtime.binary import Binary
 from tbekit.runtime.caller import Caller
 from tbekit.runtime.library import Library
 
@@ -40,10 +42,11 @@ class Plan(Mapping[str, Any]):
 
 
 class Kernel:
-    """Call it as `kernel(*inputs, out=None)`.
+    """Call it as `kernel(*inputs, out=None, ori_shape=None)`.
 
     Without `out` the result is allocated in the first input's framework, on its device. Several
-    outputs come as a tuple, and `out` is then a tuple too.
+    outputs come as a tuple, and `out` is then a tuple too. `ori_shape` is the first input's, and
+    is needed only if that is blocked along an axis of -1.
     """
 
     # `__call__` is a slot, so that a call goes straight to a function made for this kernel and
@@ -90,6 +93,11 @@ class Kernel:
     def source(self) -> str:
         return self.variant.source
 
+    @property
+    def binary(self) -> Binary:
+        """The entry points, for callers that do their own checks."""
+        return self._caller.binary
+
     def __deepcopy__(self, memo: Any) -> "Kernel":
         return self  # nothing in it changes
 
@@ -111,4 +119,6 @@ def signature(artifact: Artifact) -> str:
 
 
 def _describe(spec: TensorSpec) -> str:
-    return f"{spec.dtype}{list(spec.shape)}" + ("" if spec.format == "ND" else f" {spec.format}")
+    return f"{spec.dtype}{list(shown(spec.shape))}" + (
+        "" if spec.format == "ND" else f" {spec.format}"
+    )

@@ -5,7 +5,8 @@ from itertools import compress, zip_longest
 from typing import Any
 
 from tbekit.errors import TbeError
-from tbekit.runtime.frameworks.base import Binding, Framework
+from tbekit.runtime.binary import Binding
+from tbekit.runtime.frameworks.base import Framework
 
 
 def launch(

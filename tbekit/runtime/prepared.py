@@ -9,8 +9,9 @@ from tbekit.descriptors.layouts import Shape
 from tbekit.descriptors.tensors import TensorSpec
 from tbekit.errors import TbeError
 from tbekit.runtime import cache, cuda_driver, hardware
+from tbekit.runtime.binary import Binding, Call
 from tbekit.runtime.forms import Form
-from tbekit.runtime.frameworks.base import Binding, Call, Framework
+from tbekit.runtime.frameworks.base import Framework, naming
 from tbekit.runtime.launch import launch
 
 
@@ -41,34 +42,34 @@ def bind(op: str, device: str, **arguments: Any) -> Binding:
     operands = [value for value in arguments.values() if type(value) is Operand]
     results = [value for value in arguments.values() if type(value) is Result]
     built = {name: _as_built(value) for name, value in arguments.items()}
-    key = op, device, repr(built), getattr(current_config(), "batch_invariant", False)
+    key = op, device, repr(built), current_config().batch_invariant
     kernel = _kernels.get(key) or _kernels.remember(key, _load(op, built, device))
     inputs, outputs = (
         tuple([TensorSpec.plain(tuple(each.shape), each.dtype) for each in group])
         for group in (operands, results)
     )
-    whole = kernel._caller._bind()
+    whole = kernel.binary.at({})
 
-    def run(f, *ts):
+    def run(f: Call, *ts: Any) -> None:
         specs = kernel.inputs + kernel.outputs
-        f(*(t.reshape(s.shape) for t, s in zip(ts, specs)))
+        f(*(t.reshape(s.shape) for t, s in zip(ts, specs, strict=True)))
 
     taken = tuple(bool(s.size) for s in inputs + outputs)
     return Binding(inputs, outputs, partial(run, whole.run), partial(run, whole.run_bits), taken)
 
 
-def call_of(binding: Binding, framework: Framework, array_type: type) -> Call:
-    """`call(*inputs)`, for arrays that have the shapes, dtypes and device given to `bind`."""
+def call_of(binding: Binding, framework: Framework, array_type: type, copies: bool = True) -> Call:
+    """`call(*inputs)`, for arrays that have the shapes, dtypes and device given to `bind`.
 
-    def checked(*inputs: Any, out: None = None) -> Any:
+    Without `copies` it is a little quicker, but slow for an input that is not contiguous.
+    """
+
+    def checked(*inputs: Any, **_: None) -> Any:
         for array in inputs:
-            try:
-                framework.describe(array)
-            except TbeError as error:
-                raise TbeError(f"an input {error}") from None
+            naming("an input", framework.describe, array)
         return launch(binding, framework, inputs)
 
-    return framework.short_path(binding, array_type, checked) or checked
+    return framework.short_path(binding, array_type, checked, copies) or checked
 
 
 def _as_built(value: Any) -> Any:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from tbekit.descriptors.sizes import from_json, to_json
 from tbekit.descriptors.tensors import Quantization, TensorSpec
 from tbekit.errors import TbeError
 from tbekit.runtime.artifact import Artifact, Variant
@@ -37,8 +38,8 @@ def identity(artifact: Artifact) -> Record:
         "kernelName": artifact.name,
         "call": artifact.call,
         "graph": artifact.graph,
-        "inputs": [spec.to_dict() for spec in artifact.inputs],
-        "outputs": [spec.to_dict() for spec in artifact.outputs],
+        "inputs": list(map(_encode_spec, artifact.inputs)),
+        "outputs": list(map(_encode_spec, artifact.outputs)),
     }
     return dict(json.loads(json.dumps(fields)))
 
@@ -117,12 +118,21 @@ def decode(record: Record, variants: tuple[Variant, ...]) -> Artifact:
     )
 
 
+def _encode_spec(spec: TensorSpec) -> Record:
+    if not spec.is_dynamic:
+        return spec.to_dict()
+    # A -1 does not say which other entries it equals.
+    sizes = {key: list(map(to_json, getattr(spec, key))) for key in ("shape", "ori_shape")}
+    return spec.to_dict() | {"sizes": sizes}
+
+
 def _decode_spec(fields: Record) -> TensorSpec:
+    sizes = fields.get("sizes", fields)
     return TensorSpec(
-        tuple(fields["shape"]),
+        tuple(map(from_json, sizes["shape"])),
         fields["dtype"],
         fields["format"],
-        tuple(fields["ori_shape"]),
+        tuple(map(from_json, sizes["ori_shape"])),
         fields["ori_format"],
         Quantization(fields["scale"], fields["zero_point"]) if "scale" in fields else None,
     )

@@ -14,12 +14,15 @@ _KNOWN = (
     ("cupy", ("ndarray",), "cupy_arrays"),
     ("jax", ("Array",), "jax_arrays"),
 )
+_by_type: dict[type, Framework] = {}
 
 
 def framework_of(array: object) -> Framework:
+    if known := _by_type.get(type(array)):
+        return known
     for library, classes, module in _KNOWN:
         if any(isinstance(array, getattr(sys.modules.get(library), name, ())) for name in classes):
-            return _framework(module)
+            return _by_type.setdefault(type(array), _framework(module))
     if hasattr(array, "__dlpack__"):
         return _framework("dlpack_arrays")
     raise TbeError(

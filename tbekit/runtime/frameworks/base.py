@@ -1,27 +1,16 @@
 """The steps of a call that differ between array libraries."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from tbekit.descriptors.layouts import Shape
 from tbekit.descriptors.tensors import TensorSpec
 from tbekit.errors import TbeError
+from tbekit.runtime.binary import Binary, Binding, Call
 
 CUDA_ALIGNMENT = 16
-
-Call = Callable[..., Any]
-
-
-class Binding(NamedTuple):
-    """A kernel's signature and entry points. These check their arguments before they write."""
-
-    inputs: tuple[TensorSpec, ...]
-    outputs: tuple[TensorSpec, ...]
-    run: Call
-    run_bits: Call  # takes uint16 in place of bfloat16
-    taken: tuple[bool, ...]  # which arguments they take: not those that are always empty
 
 
 class Description(NamedTuple):
@@ -66,9 +55,48 @@ class Framework(ABC):
         """What the user gets for an array from `empty`."""
         return result
 
-    def short_path(self, binding: Binding, array_type: type, checked: Call) -> Call | None:
-        """A call that leaves checking to the binary, and passes anything unusual to `checked`."""
+    def short_path(
+        self, source: Binding | Binary, array_type: type, checked: Call, copies: bool
+    ) -> Call | None:
+        """A call that leaves checking to the binary, and passes anything unusual to `checked`.
+
+        With `copies` it spends a little time to find the inputs that need a copy, and makes it.
+        """
         return None
+
+    # The rest serves callers that pick a kernel to suit an array.
+
+    def traits(self, array: Any) -> Hashable:
+        """Equal for arrays that are described alike and lie in memory alike. It must be quick."""
+        return self.describe(array)
+
+    def is_ready(self, array: Any) -> bool:
+        """Whether a short path takes `array` without `copies`."""
+        return True
+
+    def memory_order(self, array: Any) -> tuple[int, ...] | None:
+        """For an array that is not contiguous, the order of axes in which it is, if any."""
+        return None
+
+    def permuted(self, array: Any, order: Sequence[int]) -> Any:
+        return array.transpose(order)
+
+    def cast(self, array: Any, dtype: str) -> Any:
+        return array.astype(dtype)
+
+    def nearest(self, dtype: str) -> str:
+        """The type that this library uses where the array API asks for `dtype`."""
+        return dtype
+
+
+def dense_order(shape: Shape, strides: Sequence[int], unit: int) -> tuple[int, ...] | None:
+    """The axes from outermost to innermost, unless the elements have gaps or overlap."""
+    order = sorted(range(len(shape)), key=strides.__getitem__, reverse=True)
+    for axis in reversed(order):
+        if shape[axis] != 1 and strides[axis] != unit:
+            return None
+        unit *= shape[axis]
+    return tuple(order)
 
 
 def is_aligned(address: int) -> bool:
@@ -78,3 +106,13 @@ def is_aligned(address: int) -> bool:
 def check_contiguous(contiguous: bool) -> None:
     if not contiguous:
         raise TbeError("is not contiguous; give a C-contiguous array")
+
+
+def naming(what: str, check: Callable[..., Any], *arguments: Any) -> Any:
+    """Run a check whose complaint lacks a subject, and give it one."""
+    try:
+        return check(*arguments)
+    except TbeError as error:
+        raise TbeError(f"{what} {error}") from None
+    except Exception as error:
+        raise TbeError(f"{what} cannot be used: {error}") from error

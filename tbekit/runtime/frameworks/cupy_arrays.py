@@ -1,6 +1,6 @@
 """CuPy arrays. The kernel is launched on CuPy's current stream."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,7 +8,13 @@ import cupy
 import tvm_ffi
 
 from tbekit.descriptors.tensors import TensorSpec
-from tbekit.runtime.frameworks.base import Description, Framework, check_contiguous, is_aligned
+from tbekit.runtime.frameworks.base import (
+    Description,
+    Framework,
+    check_contiguous,
+    dense_order,
+    is_aligned,
+)
 from tbekit.runtime.frameworks.numpy_arrays import numpy_dtype
 
 # DLPack's word for "do not synchronise": the kernel joins the stream that the data is on.
@@ -44,6 +50,18 @@ class CuPyArrays(Framework):
             stream = cupy.cuda.get_current_stream().ptr
             with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", like.device.id), stream):
                 yield
+
+    def traits(self, array: Any) -> Hashable:
+        return array.shape, array.dtype, array.device.id, array.strides
+
+    def memory_order(self, array: Any) -> tuple[int, ...] | None:
+        if array.flags.c_contiguous:
+            return None
+        return dense_order(array.shape, array.strides, array.itemsize)
+
+    def cast(self, array: Any, dtype: str) -> Any:
+        with array.device:
+            return array.astype(numpy_dtype(dtype), order="C")
 
 
 FRAMEWORK = CuPyArrays()

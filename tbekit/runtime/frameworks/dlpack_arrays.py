@@ -37,7 +37,10 @@ class DLPackArrays(Framework):
             return library.empty(spec.shape, dtype=getattr(library, spec.dtype), device=like.device)
         if _on_cpu(like) and spec.dtype != "bfloat16":
             return numpy_arrays.FRAMEWORK.empty(spec, like)
-        raise TbeError(f"cannot allocate a result beside a {type(like).__name__}; give out=")
+        raise TbeError(
+            f"cannot allocate a {spec.dtype} result beside a {type(like).__name__}; "
+            "convert it to an array library's type, or give a kernel out="
+        )
 
     def export(self, array: Any) -> Any:
         try:
@@ -49,6 +52,12 @@ class DLPackArrays(Framework):
         if hasattr(like, "__array_namespace__") and _on_cpu(like):
             return like.__array_namespace__().from_dlpack(result)
         return result
+
+    def cast(self, array: Any, dtype: str) -> Any:
+        if hasattr(array, "__array_namespace__"):
+            library = array.__array_namespace__()
+            return library.astype(array, getattr(library, dtype))
+        return np.from_dlpack(array).astype(dtype)
 
 
 def _on_cpu(array: Any) -> bool:

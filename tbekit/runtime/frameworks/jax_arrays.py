@@ -1,7 +1,7 @@
 """JAX arrays. JAX does not lend its stream, so a GPU call waits before and after the kernel."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +11,8 @@ import tvm_ffi
 from tbekit.descriptors.tensors import TensorSpec
 from tbekit.errors import TbeError
 from tbekit.runtime import cuda_driver
-from tbekit.runtime.frameworks.base import Call, Description, Framework
+from tbekit.runtime.binary import Call
+from tbekit.runtime.frameworks.base import Description, Framework
 
 
 class JaxArrays(Framework):
@@ -33,11 +34,10 @@ class JaxArrays(Framework):
         raise TbeError("is a JAX array, which is immutable; leave out= out")
 
     def empty(self, spec: TensorSpec, like: Any) -> Any:
-        dtype = jax.numpy.dtype(spec.dtype)
-        if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        if self.nearest(spec.dtype) != spec.dtype:
             raise TbeError(f"its result is {spec.dtype}, for which JAX needs jax_enable_x64")
         (device,) = like.devices()
-        return _allocator(spec.shape, dtype, device)()
+        return _allocator(spec.shape, spec.dtype, device)()
 
     def export(self, array: Any) -> Any:
         return tvm_ffi.from_dlpack(array.block_until_ready())
@@ -52,9 +52,15 @@ class JaxArrays(Framework):
             yield
         cuda_driver.wait_for_default_stream(device.local_hardware_id)
 
+    def traits(self, array: Any) -> Hashable:
+        return array.shape, array.dtype, array.sharding, jax.config.jax_enable_x64
+
+    def nearest(self, dtype: str) -> str:
+        return str(jax.dtypes.canonicalize_dtype(jax.numpy.dtype(dtype)))
+
 
 @functools.lru_cache(maxsize=1024)
-def _allocator(shape: tuple[int, ...], dtype: Any, device: Any) -> Call:
+def _allocator(shape: tuple[int, ...], dtype: str, device: Any) -> Call:
     """A compiled function's result is a buffer of its own, which the kernel may fill."""
     sharding = jax.sharding.SingleDeviceSharding(device)
     return jax.jit(lambda: jax.numpy.zeros(shape, dtype), out_shardings=sharding)

@@ -1,7 +1,7 @@
 """NumPy arrays and scalars."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,9 @@ from tvm_ffi import from_dlpack
 
 from tbekit.descriptors.tensors import TensorSpec
 from tbekit.errors import TbeError
-from tbekit.runtime.frameworks.base import Binding, Call, Description, Framework, check_contiguous
-from tbekit.runtime.frameworks.short_path import Parameter, write_call
+from tbekit.runtime.binary import Binary, Binding, Call
+from tbekit.runtime.frameworks.base import Description, Framework, check_contiguous, dense_order
+from tbekit.runtime.frameworks.short_path import Dialect, Parameter, write_call
 
 CACHE_LINE = 64
 # NumPy aligns to 16 bytes, so vector stores straddle cache lines. Aligning costs about 1.5 us.
@@ -48,32 +49,38 @@ class NumPyArrays(Framework):
             array = array.view(BITS)
         return from_dlpack(array.__dlpack__(max_version=DLPACK_VERSION))
 
-    def short_path(self, binding: Binding, array_type: type, checked: Call) -> Call | None:
+    def short_path(
+        self, source: Binding | Binary, array_type: type, checked: Call, copies: bool
+    ) -> Call | None:
         if array_type is not np.ndarray:
             return None
-        specs = binding.inputs + binding.outputs
-        return write_call(
-            [_parameter(spec, is_input=True) for spec in binding.inputs],
-            [_parameter(spec, is_input=False) for spec in binding.outputs],
-            run=binding.run_bits,
-            checked=checked,
-            ndarray=np.ndarray,
-            bits=BITS,
-            export=self.export,
-            readable=self.readable,
-            **{f"empty{place}": _allocator(spec) for place, spec in enumerate(specs)},
-            **{f"shape{place}": spec.shape for place, spec in enumerate(specs)},
-            **{f"dtype{place}": numpy_dtype(spec.dtype) for place, spec in enumerate(specs)},
-        )
+        parameters = [_parameter(spec.dtype, copies) for spec in source.inputs]
+        parameters += [_parameter(spec.dtype, copies=False) for spec in source.outputs]
+        return write_call(_DIALECT, source, parameters, checked)
+
+    def traits(self, array: Any) -> Hashable:
+        return array.shape, array.dtype, array.flags.carray or array.strides
+
+    def is_ready(self, array: Any) -> bool:
+        return bool(array.flags.carray and array.dtype.isnative)
+
+    def memory_order(self, array: Any) -> tuple[int, ...] | None:
+        if array.flags.c_contiguous:
+            return None
+        return dense_order(array.shape, array.strides, array.itemsize)
+
+    def cast(self, array: Any, dtype: str) -> Any:
+        return np.asarray(array, numpy_dtype(dtype), order="C")
 
 
-def _parameter(spec: TensorSpec, is_input: bool) -> Parameter:
+@functools.cache
+def _parameter(dtype: str, copies: bool) -> Parameter:
     is_plain, export = "type({a}) is ndarray", "{a}"
-    if spec.dtype == "bfloat16":
+    if dtype == "bfloat16":
         is_plain, export = is_plain + " and {a}.dtype == dtype{i}", "{a}.view(bits)"
-    if is_input:
+    if copies:
         export += " if {a}.flags.carray else export(readable({a}))"
-    return Parameter(is_plain, export, "empty{i}(shape{i}, dtype{i})")
+    return Parameter(is_plain, export, "extra{i}(shape{i}, dtype{i})")
 
 
 @functools.cache
@@ -103,3 +110,14 @@ def _allocator(spec: TensorSpec) -> Callable[..., np.ndarray]:
 
 
 FRAMEWORK = NumPyArrays()
+_DIALECT = Dialect(
+    {
+        "ndarray": np.ndarray,
+        "bits": BITS,
+        "export": FRAMEWORK.export,
+        "readable": FRAMEWORK.readable,
+    },
+    numpy_dtype,
+    extra=_allocator,
+    takes_bits=True,
+)

@@ -1,70 +1,166 @@
 """Writes the Python function for one signature, as dataclasses writes an __init__.
 
 A loop over the arguments would double the time of a small call. The text holds only the fixed
-templates of a framework and argument numbers; every value comes in through the namespace.
+templates of a framework and argument numbers; every value comes in through a variable.
 """
 
 import functools
-from collections.abc import Sequence
-from types import CodeType
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tbekit.runtime.frameworks.base import Call
+from tbekit.descriptors.shapes import parse_shape
+from tbekit.descriptors.tensors import TensorSpec
+from tbekit.runtime.binary import Binary, Binding, Call
+from tbekit.runtime.bounded import Bounded
 
 _TEMPLATE = """
-def call(*inputs, out=None):
-    try:
-        {inputs}, = inputs
-        if {inputs_are_plain}:
-            if out is None:
-                {outputs} = {allocations}
-                run({exports})
-                return {outputs}
-            {outputs} = out
-            if {outputs_are_plain}:
-                run({exports})
-                return {outputs}
-    except Exception:
-        pass  # the checked call mends it or says why not
-    return checked(*inputs, out=out)
+def make(run_once, sized, checked, dtypes):
+    {dtypes}, = dtypes
+    {once}
+    def call({inputs_or_missing}, /, *more, out=None, ori_shape=None):
+        try:
+            if not more and {inputs_are_plain}:
+                {always}
+                if out is None:
+                    {allocating}
+                    {outputs} = {allocations}
+                    run({exports})
+                    return {outputs}
+                {outputs} = out
+                if {outputs_are_plain}:
+                    run({exports})
+                    return {outputs}
+        except Exception:
+            pass  # the checked call mends it or says why not
+        return checked(*given({inputs}), *more, out=out, ori_shape=ori_shape)
+    return call
 """
+_MISSING = object()
 
 
 class Parameter(NamedTuple):
-    """Expressions in which {a} stands for the array, and {i} for its place among the arguments."""
+    """Expressions in which {a} stands for the array, and {i} for its place among the arguments.
+
+    They can use `dtype{i}`, and for an output `shape{i}` and `extra{i}`.
+    """
 
     is_plain: str  # whether the binary's own checks are enough for it
     export: str = "{a}"
     allocation: str = ""  # for an output; the first input is a0
 
 
+@dataclass(frozen=True, eq=False)
+class Dialect:
+    """What the short paths of one framework share."""
+
+    names: dict[str, Any]  # for its expressions
+    dtype: Callable[[str], Any]
+    extra: Callable[[TensorSpec], Any] = lambda spec: None
+    condition: str = "True"
+    takes_bits: bool = False
+
+    def sized(self, binding: Binding) -> tuple[Any, ...]:
+        """What changes with the shapes: the entry point, then each output's shape and extra."""
+        facts = [fact for spec in binding.outputs for fact in (spec.shape, self.extra(spec))]
+        return binding.run_bits if self.takes_bits else binding.run, *facts
+
+
+class _Lookup(NamedTuple):
+    """What a dynamic kernel's sizes are looked up by, and when."""
+
+    inputs: tuple[int, ...]
+    by_ori_shape: bool
+    changes_run: bool
+
+
+class _ByShapes(Bounded):
+    """Quicker than lru_cache, which would wrap a lone shape in another tuple."""
+
+    def __init__(self, binary: Binary, dialect: Dialect, lookup: _Lookup) -> None:
+        self._binary, self._dialect, self._lookup = binary, dialect, lookup
+
+    def __missing__(self, key: Any) -> Any:
+        numbers, by_ori_shape, _ = self._lookup
+        parts = key if len(numbers) + by_ori_shape > 1 else (key,)
+        ori_shape = parse_shape(parts[-1], "ori_shape") if by_ori_shape else None
+        binding = self._binary.for_shapes(dict(zip(numbers, parts, strict=False)), ori_shape)
+        return self.remember(key, self._dialect.sized(binding))
+
+
 def write_call(
-    inputs: Sequence[Parameter], outputs: Sequence[Parameter], **namespace: Any
-) -> Call | None:
-    """`namespace` holds `run`, `checked` and whatever the parameters' expressions name."""
-    if not inputs:
-        return None
-    exec(_compiled(tuple(inputs), tuple(outputs)), namespace)
-    call: Call = namespace.pop("call")
+    dialect: Dialect, source: Binding | Binary, parameters: Sequence[Parameter], checked: Call
+) -> Call:
+    """`parameters` has one entry for each input, then for each output."""
+    sized: Any
+    if isinstance(source, Binding):
+        lookup, run, sized = None, None, dialect.sized(source)
+    else:
+        dimensions = source.dimensions
+        # Given its dimensions as numbers, the binary checks no shape.
+        numbers = (
+            range(len(source.inputs))
+            if dimensions.has_hidden
+            else [p.input for p in dimensions.places.values() if p]
+        )
+        lookup = _Lookup(tuple(sorted({*numbers})), dimensions.has_hidden, not source.entries)
+        run = source.entries and source.entries[dialect.takes_bits]
+        sized = _ByShapes(source, dialect, lookup)
+    dtypes = [dialect.dtype(spec.dtype) for spec in source.inputs + source.outputs]
+    call: Call = _maker(dialect, tuple(parameters), len(source.inputs), lookup)(
+        run, sized, checked, dtypes
+    )
     return call
 
 
 @functools.cache
-def _compiled(inputs: tuple[Parameter, ...], outputs: tuple[Parameter, ...]) -> CodeType:
-    names = [f"a{place}" for place in range(len(inputs + outputs))]
+def _maker(
+    dialect: Dialect, parameters: tuple[Parameter, ...], count: int, lookup: _Lookup | None
+) -> Call:
+    places = range(len(parameters))
+    names = [f"a{place}" for place in places]
     plain, exports, allocations = (
         [template.format(a=names[place], i=place) for place, template in enumerate(templates)]
-        for templates in zip(*inputs, *outputs, strict=True)
+        for templates in zip(*parameters, strict=True)
     )
-    count = len(inputs)
-    # Unpacking would also take the rows of one array for several outputs.
-    is_tuple = ["type(out) is tuple"] if len(outputs) > 1 else []
+    inputs_are_plain, outputs_are_plain = [*plain[:count], dialect.condition], plain[count:]
+    if len(outputs_are_plain) > 1:  # unpacking would also take the rows of one array
+        outputs_are_plain.insert(0, "type(out) is tuple")
+    if lookup and lookup.by_ori_shape:
+        outputs_are_plain += [f"a{place}.shape == shape{place}" for place in places[count:]]
+    else:
+        inputs_are_plain.append("ori_shape is None")
     source = _TEMPLATE.format(
+        dtypes=", ".join(f"dtype{place}" for place in places),
         inputs=", ".join(names[:count]),
+        inputs_or_missing=", ".join(f"{name}=missing" for name in names[:count]),
         outputs=", ".join(names[count:]),
-        inputs_are_plain=" and ".join(plain[:count]),
-        outputs_are_plain=" and ".join(is_tuple + plain[count:]),
+        inputs_are_plain=" and ".join(inputs_are_plain),
+        outputs_are_plain=" and ".join(outputs_are_plain),
         allocations=", ".join(allocations[count:]),
         exports=", ".join(exports),
+        **_sizing(places[count:], lookup, any("shape" in each for each in allocations)),
     )
-    return compile(source, "<tbekit short path>", "exec")
+    namespace: dict[str, Any] = dialect.names | {"missing": _MISSING, "given": _given}
+    exec(compile(source, "<tbekit short path>", "exec"), namespace)
+    make: Call = namespace["make"]
+    return make
+
+
+def _sizing(outputs: range, lookup: _Lookup | None, needs_shapes: bool) -> dict[str, str]:
+    """The lines that set what `Dialect.sized` gives, each run as seldom as it can be."""
+    lines = dict.fromkeys(("once", "always", "allocating"), "")
+    facts = ", ".join(f"shape{place}, extra{place}" for place in outputs)
+    if lookup is None:
+        return lines | {"once": f"run, {facts} = sized"}
+    key = ", ".join(
+        [f"a{n}.shape" for n in lookup.inputs] + ["tuple(ori_shape)"] * lookup.by_ori_shape
+    )
+    if lookup.changes_run:
+        return lines | {"always": f"run, {facts} = sized[{key}]"}
+    allocating = f"_, {facts} = sized[{key}]" if needs_shapes else ""
+    return lines | {"once": "run = run_once", "allocating": allocating}
+
+
+def _given(*inputs: Any) -> list[Any]:
+    return [each for each in inputs if each is not _MISSING]

@@ -1,25 +1,35 @@
 """PyTorch tensors. tvm-ffi passes PyTorch's current stream on by itself."""
 
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 
 from tbekit.descriptors.tensors import TensorSpec
 from tbekit.errors import TbeError
+from tbekit.runtime.binary import Binary, Binding, Call
 from tbekit.runtime.frameworks.base import (
-    Binding,
-    Call,
     Description,
     Framework,
     check_contiguous,
+    dense_order,
     is_aligned,
 )
-from tbekit.runtime.frameworks.short_path import Parameter, write_call
+from tbekit.runtime.frameworks.short_path import Dialect, Parameter, write_call
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _IS_PLAIN = (
-    "type({a}) in plain_types and not ({a}.requires_grad and is_grad_enabled()) "
-    "and not ({a}.is_neg() or is_tracing())"
+    "type({a}) in plain_types and not ({a}.requires_grad and is_grad_enabled() or {a}.is_neg())"
+)
+_DIALECT = Dialect(
+    {
+        "plain_types": _PLAIN_TYPES,
+        "is_grad_enabled": torch.is_grad_enabled,
+        "is_tracing": torch._C._is_tracing,
+        "empty_like": torch.empty_like,
+    },
+    lambda name: getattr(torch, name),
+    condition="not is_tracing()",
 )
 
 
@@ -61,30 +71,48 @@ class TorchTensors(Framework):
     def empty(self, spec: TensorSpec, like: Any) -> Any:
         return torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device=like.device)
 
-    def short_path(self, binding: Binding, array_type: type, checked: Call) -> Call | None:
+    def short_path(
+        self, source: Binding | Binary, array_type: type, checked: Call, copies: bool
+    ) -> Call | None:
         if array_type not in _PLAIN_TYPES:
             return None
-        specs = binding.inputs + binding.outputs
-        return write_call(
-            [Parameter(_IS_PLAIN, "{a}.contiguous()")] * len(binding.inputs),
-            [Parameter(_IS_PLAIN, "{a}", _allocation(spec, specs[0])) for spec in binding.outputs],
-            run=binding.run,
-            checked=checked,
-            plain_types=_PLAIN_TYPES,
-            is_grad_enabled=torch.is_grad_enabled,
-            is_tracing=torch._C._is_tracing,
-            empty_like=torch.empty_like,
-            **{f"shape{place}": spec.shape for place, spec in enumerate(specs)},
-            **{f"dtype{place}": getattr(torch, spec.dtype) for place, spec in enumerate(specs)},
+        inputs = [Parameter(_IS_PLAIN, "{a}.contiguous()" if copies else "{a}")] * len(
+            source.inputs
         )
+        outputs = [
+            Parameter(_IS_PLAIN, "{a}", _allocation(spec, source.inputs[0], copies))
+            for spec in source.outputs
+        ]
+        return write_call(_DIALECT, source, inputs + outputs, checked)
+
+    def traits(self, array: Any) -> Hashable:
+        return array.shape, array.dtype, array.device, array.is_contiguous() or array.stride()
+
+    def is_ready(self, array: Any) -> bool:
+        return bool(array.is_contiguous())
+
+    def memory_order(self, array: Any) -> tuple[int, ...] | None:
+        return None if array.is_contiguous() else dense_order(array.shape, array.stride(), 1)
+
+    def permuted(self, array: Any, order: Sequence[int]) -> Any:
+        return array.permute(*order)
+
+    def cast(self, array: Any, dtype: str) -> Any:
+        return array.to(getattr(torch, dtype), memory_format=torch.contiguous_format)
+
+    def nearest(self, dtype: str) -> str:
+        return "int64" if dtype == "uint64" else dtype  # few of PyTorch's operators take uint64
 
 
-def _allocation(spec: TensorSpec, first: TensorSpec) -> str:
+def _allocation(spec: TensorSpec, first: TensorSpec, copies: bool) -> str:
     """The quickest way to an empty `spec` beside the first input: each argument costs time."""
     shape = "*shape{i}" if spec.shape else "()"  # PyTorch parses a tuple 0.7 us more slowly
     if spec.dtype != first.dtype:
         return f"a0.new_empty({shape}, dtype=dtype{{i}})"
-    return "empty_like(a0)" if spec.shape == first.shape else f"a0.new_empty({shape})"
+    # empty_like takes over the strides too.
+    return (
+        "empty_like(a0)" if spec.shape == first.shape and not copies else f"a0.new_empty({shape})"
+    )
 
 
 FRAMEWORK = TorchTensors()

@@ -1,0 +1,77 @@
+"""A loaded kernel's entry points, and their setting to the sizes of one call."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+from tbekit.descriptors.layouts import Shape
+from tbekit.descriptors.sizes import Dimension, least, most
+from tbekit.descriptors.tensors import TensorSpec
+from tbekit.runtime.bounded import Bounded
+from tbekit.runtime.dimensions import Dimensions
+from tbekit.runtime.library import Library
+
+# Up to here a call takes a few microseconds. Getting the GIL back can take milliseconds.
+KEEP_GIL_BYTES = 64 * 1024
+
+Call = Callable[..., Any]
+Specs = tuple[TensorSpec, ...]
+
+
+class Binding(NamedTuple):
+    """The fixed signature of a call, and entry points that check it before they write."""
+
+    inputs: Specs
+    outputs: Specs
+    run: Call
+    run_bits: Call  # takes uint16 in place of bfloat16
+    taken: tuple[bool, ...]  # which arguments they take: not those that are always empty
+
+
+class Binary:
+    def __init__(self, inputs: Specs, outputs: Specs, library: Library, target: str) -> None:
+        self.inputs, self.outputs = inputs, outputs
+        self.dimensions = Dimensions(inputs)
+        self._bindings = Bounded()
+        specs, on_gpu = inputs + outputs, target == "cuda"
+        self.taken = tuple(bool(spec.size) for spec in specs)
+        has_bits = not on_gpu and any(spec.dtype == "bfloat16" and spec.size for spec in specs)
+        names = "run", "run_bits" if has_bits else "run"
+        nbytes = sum(spec.nbytes for spec in specs)
+        self._for_small, self._for_large = (
+            tuple(library.function(name, release_gil=on_gpu or is_large) for name in names)
+            for is_large in (False, True)
+        )
+        # The entry points, if every call has the same.
+        self.entries: tuple[Call, ...] | None = None
+        if not self.dimensions.has_hidden:
+            if on_gpu or least(nbytes) > KEEP_GIL_BYTES:
+                self.entries = self._for_large
+            elif most(nbytes) <= KEEP_GIL_BYTES:
+                self.entries = self._for_small
+
+    def at(self, values: Mapping[Dimension, int]) -> Binding:
+        """For arrays of the kernel's own shapes."""
+        inputs, outputs = self.inputs, self.outputs
+        if values:
+            inputs, outputs = (tuple(s.at(values) for s in specs) for specs in (inputs, outputs))
+        sizes = [values[each] for each in self.dimensions.places if self.dimensions.has_hidden]
+        return self.told(sizes, inputs, outputs)
+
+    def told(self, sizes: list[int], inputs: Specs, outputs: Specs) -> Binding:
+        """Given its dimensions as numbers, a binary takes any shape that has enough elements."""
+        is_large = sum([spec.nbytes for spec in inputs + outputs]) > KEEP_GIL_BYTES
+        run, run_bits = self._for_large if is_large else self._for_small
+        if sizes:
+            run, run_bits = partial(run, *sizes), partial(run_bits, *sizes)
+        return Binding(inputs, outputs, run, run_bits, self.taken)
+
+    def for_shapes(self, shapes: Mapping[int, Shape], ori_shape: Shape | None) -> Binding:
+        """For inputs of these shapes, by their numbers, or else an error that says why not."""
+        return self.at(self.dimensions.read(shapes, ori_shape))
+
+    def remembered(self, shapes: tuple[Shape, ...], ori_shape: Shape | None) -> Binding:
+        """As `for_shapes`, for all the inputs."""
+        return self._bindings.get((shapes, ori_shape)) or self._bindings.remember(
+            (shapes, ori_shape), self.for_shapes(dict(enumerate(shapes)), ori_shape)
+        )
