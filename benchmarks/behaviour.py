@@ -14,8 +14,9 @@ import torch
 import tbekit
 from benchmarks import cases, cpu, data, kernels, run
 from benchmarks.libraries.pytorch import formulas, torch_to_numpy
-from benchmarks.report import as_text, number
+from benchmarks.report import as_text
 from benchmarks.results import Run
+from benchmarks.tables import number
 
 ALTERNATED = ("logit-max", "embedding-norm", "attention")
 SCALED = ("xyz-rows", "xyz-columns", "bias-grad", "whole", "avg-pool", "attention", "vocab")

@@ -75,7 +75,9 @@ class _Host:
     def prepare(self, case: Case, contender: str, array: np.ndarray) -> dict[str, Any]:
         """The outputs of each call that works."""
         calls = self.library.calls(case, contender.partition(":")[2])
-        x = self.library.from_numpy(aligned_copy(array))
+        # A library's kernels share one input, since its place in memory changes the time.
+        earlier = [x for x, _ in self.ready.values()]
+        x = earlier[0] if earlier else self.library.from_numpy(aligned_copy(array))
         self.ready[contender] = x, calls
         outputs = libraries.try_each(calls, lambda call: self._outputs(call(x)))
         settle()

@@ -77,14 +77,14 @@ class Answer:
             self.least_scale = 1.0
         self.values = values.reshape(case.result_shape)
 
-    def fault(self, outputs: Sequence[torch.Tensor], ours: bool) -> str | None:
-        """Why the outputs are wrong, or None. Only ours are in the case's own layout."""
+    def fault(self, outputs: Sequence[torch.Tensor], ours: bool, plain: bool) -> str | None:
+        """Why the outputs are wrong, or None. Unless `plain`, they are in the case's own layout."""
         case = self.case
         expected_outputs = 2 if case.op.endswith("_with_value") else 1
         if len(outputs) != expected_outputs:
             return f"wrong result: {len(outputs)} outputs"
         for place, output in enumerate(outputs):
-            if ours and not case.to_format:
+            if not plain and not case.to_format:
                 stored = output.reshape(case.result_layout.shape)
                 output = repack.follow(stored, repack.unpacking(case.result_layout), pytorch.REPACK)
             if output.numel() != self.values.numel():

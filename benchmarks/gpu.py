@@ -33,13 +33,22 @@ class GpuTimer:
     def start(self, rows: list[Row], contenders: dict[Case, list[str]]) -> None:
         self._precompile(contenders)
         # Host times come first, since a process launches more slowly once it has been profiled.
-        for row in sorted(rows, key=lambda row: row.case.input_bytes)[:HOST_TIME_CASES]:
-            names = [name for name in contenders[row.case] if name != "floor" and ":" not in name]
+        for row in self._host_cases(rows, contenders):
+            names = [name for name in contenders[row.case] if name != "floor"]
             try:
                 self._prepare(row, names)
                 row.host_micros = self.worker.call("host_times")
             except Failed as error:
                 print(f"no host times for {row.case.name}: {error}", file=sys.stderr)
+
+    def _host_cases(self, rows: list[Row], contenders: dict[Case, list[str]]) -> list[Row]:
+        """The smallest few, and the smallest whose kernel is launched in two steps."""
+        rows = sorted(rows, key=lambda row: row.case.input_bytes)
+        for row in (row for row in rows if "tbekit" in contenders[row.case]):
+            with contextlib.suppress(Failed):  # it will recur, and be reported, when measured
+                row.launches = self.worker.call("launches", row.case)
+        two_steps = next((row for row in rows if row.launches == 2), None)
+        return [row for n, row in enumerate(rows) if n < HOST_TIME_CASES or row is two_steps]
 
     def _precompile(self, contenders: dict[Case, list[str]]) -> None:
         def compile_case(worker: Worker, case: Case) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import data, device_time, libraries
+from benchmarks import data, device_time, kernels, libraries
 from benchmarks.cases import Case
 from benchmarks.libraries import Library
 from benchmarks.worker import Died, describe
@@ -50,6 +50,7 @@ def _synchronize() -> None:
 
 class GpuHost:
     def __init__(self, kernel_dir: Path) -> None:
+        self.kernel_dir = kernel_dir
         self.library = functools.cache(
             lambda name: libraries.open_library(name, "cuda", kernel_dir)
         )
@@ -62,6 +63,9 @@ class GpuHost:
 
     def version(self, name: str) -> str:
         return self.library(name).version
+
+    def launches(self, case: Case) -> int:
+        return kernels.load_kernel(case, "", "cuda", self.kernel_dir).plan["steps"]
 
     def load(self, case: Case) -> None:
         self.entries, self.copies = [], {}
@@ -96,7 +100,7 @@ class GpuHost:
         """The entry's fault, if any. Also sizes its bursts."""
         x = entry.inputs[0]
         result = entry.call(x)
-        if entry.contender.startswith("tbekit"):
+        if entry.contender.partition(":")[0] == "tbekit":
             # Recycled memory may hold another kernel's right answer.
             for y in libraries.as_sequence(result):
                 y.view(-1).view(torch.uint8).fill_(0x7F)

@@ -5,10 +5,10 @@ from pathlib import Path
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from benchmarks import report
+from benchmarks import dynamic_report, report
 from benchmarks.libraries import PEERS, title
-from benchmarks.report import Table, number
 from benchmarks.results import Run
+from benchmarks.tables import Table, describe_case, number
 
 PAGES = {"llvm": ("speed-cpu", "CPU speed"), "cuda": ("speed-gpu", "GPU speed")}
 MARKERS = dict(zip(PEERS, "s^vD<>Ph", strict=True))
@@ -16,8 +16,32 @@ MARKERS = dict(zip(PEERS, "s^vD<>Ph", strict=True))
 CHART_LIMIT = {"llvm": 64, "cuda": 16}
 
 
+def publish_dynamic(runs: list[Run], docs: Path) -> None:
+    parts = [
+        "# Speed of dynamic shapes, batch invariance and the array interfaces",
+        "`python -m benchmarks publish --dynamic` writes this page; "
+        "[benchmarks.md](benchmarks.md#other-forms-of-a-case) has the method. Each section comes "
+        "from one run, and means are geometric. `fixed` is the kernel built for the case's own "
+        "shape. `batch` has -1 as its first axis, `dynamic` has -1 everywhere, and `invariant` is "
+        "the fixed shape with `batch_invariant=True`. A section's last table gives each time as a "
+        "multiple of the fixed kernel's.",
+    ]
+    for run in runs:
+        parts += [f"## {PAGES[run.target][1]}: {run.suite}", f"`{run.command}`"]
+        parts += [report.setting(run), *map(_markdown, dynamic_report.tables(run)), _missing(run)]
+    _write(docs / "speed-dynamic.md", parts)
+
+
+def _write(path: Path, parts: list[str]) -> None:
+    path.write_text("\n\n".join(filter(None, parts)) + "\n")
+
+
+def _missing(run: Run) -> str:
+    failures = _markdown(report.failure_table(run))
+    return failures and f"<details><summary>Missing times</summary>\n\n{failures}\n\n</details>"
+
+
 def publish(runs: list[Run], docs: Path) -> None:
-    docs.mkdir(parents=True, exist_ok=True)
     for target, (stem, heading) in PAGES.items():
         chosen = [run for run in runs if run.target == target]
         if not chosen:
@@ -33,7 +57,7 @@ def publish(runs: list[Run], docs: Path) -> None:
         parts += _section(chosen[0], f"{stem}.png")
         for run in chosen[1:]:
             parts += _section(run, None)
-        (docs / f"{stem}.md").write_text("\n\n".join(filter(None, parts)) + "\n")
+        _write(docs / f"{stem}.md", parts)
 
 
 def _section(run: Run, chart: str | None) -> list[str]:
@@ -42,7 +66,6 @@ def _section(run: Run, chart: str | None) -> list[str]:
         for row in report.worst_first(run)
         if (ratio := row.ratio("best", "tbekit")) and ratio < 0.995
     ]
-    failures = _markdown(report.failure_table(run))
     return [
         f"## {run.suite.capitalize()}" + ", held to AVX2" * ("--avx2" in run.command),
         f"`{run.command}`",
@@ -55,16 +78,18 @@ def _section(run: Run, chart: str | None) -> list[str]:
         _markdown(report.host_table(run)),
         _markdown(report.group_table(run)) if run.suite == "coverage" else "",
         _markdown(_all_times(run)),
-        failures and f"<details><summary>Missing times</summary>\n\n{failures}\n\n</details>",
+        _missing(run),
     ]
 
 
 def _all_times(run: Run) -> Table:
     names = ["tbekit", "floor", *report.peers_of(run)]
     table = [["Case", "Operator", "Shape", "Type", "Axes", *map(title, names), "Speed-up"]]
+    table[0].append("GB/s")
     for row in report.worst_first(run):
         times = [number(row.time(name)) for name in names]
-        table.append([*report.describe_case(row.case), *times, number(row.ratio("best", "tbekit"))])
+        figures = row.ratio("best", "tbekit"), row.bandwidth("tbekit")
+        table.append([*describe_case(row.case), *times, *map(number, figures)])
     return table
 
 

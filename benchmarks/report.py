@@ -2,20 +2,14 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterable
 
-from benchmarks.cases import Case
+from benchmarks import dynamic_report
+from benchmarks.forms import FORMS
 from benchmarks.libraries import PEERS, title
 from benchmarks.results import Row, Run
+from benchmarks.tables import Table, describe_case, mean, number, ratios, worst
 
-Table = list[list[str]]  # the first row is the heading
 WITH_EXP = ("softmax", "log_softmax", "logsumexp")
-
-
-def number(value: float | None) -> str:
-    if value is None:
-        return "-"
-    return f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
 
 
 def worst_first(run: Run) -> list[Row]:
@@ -28,47 +22,27 @@ def peers_of(run: Run) -> list[str]:
     return [name for name in PEERS if any(name in row.micros for row in run.rows)]
 
 
-def describe_case(case: Case) -> list[str]:
-    layout = "" if case.layout_label == "ND" else f" {case.layout_label}"
-    axes = "" if case.to_format else ",".join(map(str, case.axes))
-    return [case.name, case.op, "x".join(map(str, case.shape)) + layout, case.type_label, axes]
-
-
 def case_table(run: Run) -> Table:
     table = [["case", "op", "shape", "dtype", "axes", "tbekit", "floor", "peer", "", "speed-up"]]
-    table[0] += ["/floor", "plan"]
+    table[0] += ["/floor", "GB/s", "plan"]
     for row in worst_first(run):
-        tagged = [name for name in row.micros if name.startswith("tbekit:")]
+        tagged = [name for name in row.micros if ":" in name and name not in FORMS.values()]
         for name in ("tbekit", *tagged):
             head = describe_case(row.case) if name == "tbekit" else [name[6:], "", "", "", ""]
             times = [number(row.time(which)) for which in (name, "floor", "best")]
-            ratios = [number(row.ratio("best", name)), number(row.ratio(name, "floor"))]
-            table.append([*head, *times, row.best_peer or "", *ratios, row.notes.get(name, "")])
+            figures = [number(row.ratio("best", name)), number(row.ratio(name, "floor"))]
+            figures.append(number(row.bandwidth(name)))
+            table.append([*head, *times, row.best_peer or "", *figures, row.notes.get(name, "")])
     return table
-
-
-def _ratios(rows: Iterable[Row], above: str, below: str) -> dict[str, float]:
-    return {row.case.name: ratio for row in rows if (ratio := row.ratio(above, below))}
-
-
-def _mean(ratios: dict[str, float]) -> str:
-    return number(statistics.geometric_mean(ratios.values()) if ratios else None)
-
-
-def _worst(ratios: dict[str, float], pick: Callable[..., str]) -> str:
-    if not ratios:
-        return "-"
-    name = pick(ratios, key=ratios.__getitem__)
-    return f"{number(ratios[name])} ({name})"
 
 
 def peer_table(run: Run) -> Table:
     table = [["Peer", "Cases", "tbekit's speed-up", "Worst case", "Peer's time / floor"]]
     for name in ("best", *peers_of(run)) if peers_of(run) else ():
-        speed_ups, floors = _ratios(run.rows, name, "tbekit"), _ratios(run.rows, name, "floor")
+        speed_ups, floors = ratios(run.rows, name, "tbekit"), ratios(run.rows, name, "floor")
         label = "Best of each case" if name == "best" else title(name)
         count = str(len(speed_ups or floors))
-        table.append([label, count, _mean(speed_ups), _worst(speed_ups, min), _mean(floors)])
+        table.append([label, count, mean(speed_ups), worst(speed_ups, min), mean(floors)])
     return table
 
 
@@ -80,8 +54,8 @@ def floor_table(run: Run) -> Table:
     }
     table = [["Cases", "Count", "tbekit's time / floor", "Worst case"]]
     for label, rows in groups.items():
-        if ratios := _ratios(rows, "tbekit", "floor"):
-            table.append([label, str(len(ratios)), _mean(ratios), _worst(ratios, max)])
+        if figures := ratios(rows, "tbekit", "floor"):
+            table.append([label, str(len(figures)), mean(figures), worst(figures, max)])
     return table
 
 
@@ -96,16 +70,17 @@ def group_table(run: Run) -> Table:
             groups["layout", layout].append(row)
     table = [["Group", "", "Cases", "Speed-up over best peer", "Time / floor"]]
     for (kind, name), rows in sorted(groups.items()):
-        means = _mean(_ratios(rows, "best", "tbekit")), _mean(_ratios(rows, "tbekit", "floor"))
+        means = mean(ratios(rows, "best", "tbekit")), mean(ratios(rows, "tbekit", "floor"))
         table.append([kind, name, str(len(rows)), *means])
     return table
 
 
 def host_table(run: Run) -> Table:
     rows = [row for row in run.rows if row.host_micros]
-    names = list(dict.fromkeys(name for row in rows for name in row.host_micros))
+    timed = dict.fromkeys(name for row in rows for name in row.host_micros)
+    names = [name for name in timed if name not in FORMS.values()]
     return [["Host µs per call", *map(title, names)]] + [
-        [row.case.name, *(number(row.host_micros.get(name)) for name in names)] for row in rows
+        [row.host_label, *(number(row.host_micros.get(name)) for name in names)] for row in rows
     ]
 
 
@@ -122,14 +97,14 @@ def failure_table(run: Run) -> Table:
 def remarks(run: Run) -> list[str]:
     lines = []
     quantized = [row for row in run.rows if row.case.quantized and row.case.op == "softmax"]
-    if ratios := _ratios(quantized, "onnxruntime", "tbekit"):
+    if figures := ratios(quantized, "onnxruntime", "tbekit"):
         lines.append(
-            f"Quantized softmax runs at {_mean(ratios)}x the speed of ONNX Runtime (the faster of "
-            f"QLinearSoftmax and a float softmax); worst case {_worst(ratios, min)}."
+            f"Quantized softmax runs at {mean(figures)}x the speed of ONNX Runtime (the faster of "
+            f"QLinearSoftmax and a float softmax); worst case {worst(figures, min)}."
         )
     if builds := {row.case.name: row.build_seconds for row in run.rows if row.build_seconds}:
         median = statistics.median(builds.values())
-        lines.append(f"Build time in seconds: median {median:.2f}, longest {_worst(builds, max)}.")
+        lines.append(f"Build time in seconds: median {median:.2f}, longest {worst(builds, max)}.")
     return lines
 
 
@@ -149,7 +124,7 @@ def as_text(table: Table) -> str:
 def text_report(run: Run) -> str:
     groups = [group_table(run)] if run.suite == "coverage" else []
     tables = [case_table(run), *groups, failure_table(run), host_table(run)]
-    tables += [peer_table(run), floor_table(run)]
+    tables += [peer_table(run), floor_table(run), *dynamic_report.tables(run)[::-1]]
     borrowed = [f"Libraries not in this run are from {run.borrowed}."] if run.borrowed else []
     closing = "\n".join([*remarks(run), f"Times are in µs. {setting(run)}", *borrowed])
     return "\n\n".join([*filter(None, map(as_text, tables)), closing])

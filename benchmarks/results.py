@@ -19,6 +19,17 @@ class Row:
     host_micros: dict[str, float] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)  # the plan, or a peer's fastest call
     errors: dict[str, str] = field(default_factory=dict)
+    launches: int = 1  # of the fixed kernel, on a GPU
+    builds: dict[str, tuple[str, float]] = field(default_factory=dict)  # form: kernel, seconds
+
+    @property
+    def host_label(self) -> str:
+        return self.case.name + f" ({self.launches} launches)" * (self.launches > 1)
+
+    def bandwidth(self, name: str) -> float | None:
+        """In GB/s, counting one read of the input and one write of the output."""
+        micros = self.time(name)
+        return (self.case.input_bytes + self.case.output_bytes) / micros / 1e3 if micros else None
 
     def record(self, library: str, micros: float, note: str) -> None:
         if micros < self.micros.get(library, math.inf):

@@ -2,17 +2,25 @@
 
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks import kernels, libraries
 from benchmarks.cases import Case
 from benchmarks.cpu import CpuTimer
+from benchmarks.forms import FORMS, kernel_forms
 from benchmarks.results import Row, Run
 from benchmarks.worker import Failed, describe
 
 
 def measure(
-    run: Run, cases: list[Case], names: list[str], kernel_dir: Path, timeout: float, path: Path
+    run: Run,
+    cases: list[Case],
+    names: list[str],
+    kernel_dir: Path,
+    timeout: float,
+    path: Path,
+    forms: Sequence[str] = (),
 ) -> None:
     if run.target == "cuda":
         from benchmarks.gpu import GpuTimer
@@ -35,6 +43,14 @@ def measure(
             row.build_seconds = build.get("seconds")
             row.errors |= missing | ({"tbekit": build["error"]} if "error" in build else {})
             tags = kernels.tags(row.case, kernel_dir) if "tbekit" in run.versions else []
+            for form in kernel_forms(row.case, forms) if "tbekit" in run.versions else []:
+                build = builds.get(kernels.log_name(row.case, form), {})
+                if "seconds" in build:
+                    row.builds[form] = build["name"], build["seconds"]
+                if "error" in build:
+                    row.errors[FORMS[form]] = build["error"]
+                else:
+                    tags.append(form)
             contenders[row.case] = [
                 name for name in names if name not in row.errors and libraries.takes(name, row.case)
             ] + [f"tbekit:{tag}" for tag in tags]

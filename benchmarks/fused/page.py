@@ -6,8 +6,8 @@ from pathlib import Path
 from benchmarks import report
 from benchmarks.fused.timers import COMPILE_SECONDS
 from benchmarks.libraries import title
-from benchmarks.report import Table, number
 from benchmarks.results import Run
+from benchmarks.tables import Table, number
 
 INTRODUCTION = """# Speed of fused operators
 

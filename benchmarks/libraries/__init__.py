@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.cases import Case
+from benchmarks.forms import INTERFACES, has_function
 from benchmarks.worker import Failed, describe
 from tbekit.descriptors.layouts import Layout
 
@@ -24,7 +25,13 @@ PEERS = {
     "cupy": ("CuPy", "numpy_like", "CuPy"),
     "liger": ("Liger", "pytorch", "Liger"),
 }
-LIBRARIES = {"tbekit": ("tbekit", "ours", "Tbekit"), "floor": ("floor", "floor", "Floor"), **PEERS}
+LIBRARIES = {
+    "tbekit": ("tbekit", "ours", "Tbekit"),
+    "floor": ("floor", "floor", "Floor"),
+    "tbekit.functional": ("tbekit.functional", "interfaces", "Functional"),
+    "tbekit.torch": ("tbekit.torch", "interfaces", "Torch"),
+    **PEERS,
+}
 ON_TARGET = {
     "llvm": ["tbekit", "floor", "torch", "compile", "numpy", "jax", "onnxruntime", "openvino"],
     "cuda": ["tbekit", "floor", "torch", "compile", "jax", "cupy", "liger"],
@@ -71,12 +78,14 @@ def title(name: str) -> str:
 
 
 def takes(name: str, case: Case) -> bool:
+    if name in INTERFACES:
+        return has_function(case)
     last_axis = (len(case.shape) - 1,)
     return name != "liger" or (case.op, case.axes, case.quantized) == ("softmax", last_axis, False)
 
 
 def input_layout(contender: str, case: Case) -> Layout:
-    return case.peer_layout if contender in PEERS else case.layout
+    return case.peer_layout if contender in (*PEERS, *INTERFACES) else case.layout
 
 
 def as_sequence(result: Any) -> Sequence[Any]:
@@ -100,7 +109,9 @@ def fault(contender: str, answer: Any, outputs: Sequence[Any]) -> str | None:
     if contender == "floor":
         return None
     try:
-        return answer.fault(outputs, ours=contender not in PEERS)
+        return answer.fault(
+            outputs, ours=contender not in PEERS, plain=contender in (*PEERS, *INTERFACES)
+        )
     except RuntimeError as error:
         return f"wrong result: {describe(error)}"
 

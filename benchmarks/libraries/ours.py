@@ -5,6 +5,7 @@ from typing import Any
 
 import tbekit
 from benchmarks.cases import Case
+from benchmarks.kernels import load_kernel
 from benchmarks.libraries import Calls, Library
 
 
@@ -12,8 +13,7 @@ class Tbekit(Library):
     version = tbekit.__version__
 
     def calls(self, case: Case, tag: str) -> Calls:
-        with tbekit.build_config(target=self.target, kernel_dir=self.kernel_dir):
-            kernel = tbekit.load(f"{case.kernel_name}__{tag}" if tag else case.kernel_name)
+        kernel = load_kernel(case, tag, self.target, self.kernel_dir)
         return {_brief(kernel.plan): kernel}
 
 
@@ -22,5 +22,5 @@ def _brief(plan: Mapping[str, Any]) -> str:
     return " ".join(
         str(value) if name == "strategy" else name if value is True else f"{name}={value}"
         for name, value in plan.items()
-        if value is True or value not in (0, 1, None)
+        if name != "plans" and (value is True or value not in (0, 1, None))
     )
