@@ -1,11 +1,8 @@
 """Times the candidate plans of a kernel and keeps the fastest. This needs no compiler."""
 
-import importlib.util
 import shutil
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -21,12 +18,10 @@ from tbekit.runtime import hardware, records, store
 from tbekit.runtime.artifact import Artifact
 from tbekit.runtime.frameworks.numpy_arrays import numpy_dtype
 from tbekit.runtime.kernel import Kernel
+from tbekit.timing import seconds_per_call
 
-Timer = Callable[[], float]
-_ROUNDS = 7
 _ROUND_SECONDS = 0.003
 _LEAST_GAIN = 1.03  # a smaller one may be noise, and the default plan is kept
-_GPU_CACHE_BYTES = 128 << 20
 
 
 def _folder(name: str, kernel_dir: PathLike) -> Path:
@@ -84,17 +79,12 @@ def _fastest(kernels: Sequence[Kernel]) -> Kernel:
         raise TbeError(
             "there is no memory for sample inputs of this size; use tune=False"
         ) from None
-    on_gpu = default.target == "cuda"
-    if on_gpu and not importlib.util.find_spec("torch"):
-        raise TbeError("timing a cuda kernel needs PyTorch; install it")
-    placed = [to_cuda(array) for array in inputs] if on_gpu else inputs
+    placed = [to_cuda(array) for array in inputs] if default.target == "cuda" else inputs
     for kernel in kernels:
         _check(kernel, default, inputs, placed)
-    timers = _gpu_timers(kernels, placed) if on_gpu else [_cpu_timer(k, placed) for k in kernels]
-    rounds = [[timer() for timer in timers] for _ in range(_ROUNDS)]
-    seconds = np.median(rounds, axis=0)
+    seconds = seconds_per_call(kernels, inputs, _ROUND_SECONDS)
     seconds[0] /= _LEAST_GAIN
-    return kernels[int(seconds.argmin())]
+    return kernels[seconds.index(min(seconds))]
 
 
 def _sample_inputs(kernel: Kernel) -> list[Any]:
@@ -119,43 +109,3 @@ def _results(kernel: Kernel, inputs: Sequence[Any]) -> list[np.ndarray]:
     results = kernel(*inputs)
     results = results if isinstance(results, tuple) else (results,)
     return [to_numpy(result).astype(np.float64) for result in results]
-
-
-def _cpu_timer(kernel: Kernel, inputs: Sequence[Any]) -> Timer:
-    out = kernel(*inputs)
-
-    def seconds_per_call() -> float:
-        calls, start = 0, time.perf_counter()
-        while (elapsed := time.perf_counter() - start) < _ROUND_SECONDS or not calls:
-            kernel(*inputs, out=out)
-            calls += 1
-        return elapsed / calls
-
-    return seconds_per_call
-
-
-def _gpu_timers(kernels: Sequence[Kernel], inputs: Sequence[Any]) -> list[Timer]:
-    """Each replays a graph of calls, so that the host does not count, on inputs out of cache."""
-    import torch
-
-    size = sum(spec.nbytes for spec in kernels[0].inputs)
-    copies = min(64, 1 + _GPU_CACHE_BYTES // max(size, 1))
-    rotation = [[tensor.clone() for tensor in inputs] for _ in range(copies)]
-    out = kernels[0](*inputs)
-
-    def replay(graph: Any, *_alive: Any) -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end))
-
-    timers: list[Timer] = []
-    for kernel in kernels:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            for tensors in rotation:
-                kernel(*tensors, out=out)
-        timers.append(partial(replay, graph, rotation, out))
-    return timers

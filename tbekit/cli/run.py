@@ -1,6 +1,6 @@
 """`tbekit check`, `bench` and `tune`, which run stored kernels without the compiler."""
 
-import time
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,24 +14,42 @@ from tbekit.errors import TbeError
 from tbekit.runtime import hardware, store
 from tbekit.runtime.kernel import Kernel
 
-BENCH_ROUNDS = 5
-BENCH_ROUND_SECONDS = 0.02
+BENCH_ROUND_SECONDS = 0.01
+# About how many elements the shapes have that are drawn for a kernel with -1.
+BENCH_ELEMENTS = 1e6
+CHECK_ELEMENTS = (0, 1, 30, 1e3, 1e3, 3e4, 3e4, 3e5, 3e6)
+
+Work = Callable[[Kernel], Iterator[Row]]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option(help="The first input's logical shape, such as 64,1000. May be repeated."),
+]
 
 
 def check(
     names: Names = None,
     kernel_dir: KernelDir = DEFAULT_DIR,
     target: Target = None,
+    shape: Shapes = None,
     seed: Annotated[int, typer.Option(min=0, help="Seed of the inputs.")] = 0,
     junit: Annotated[Path | None, typer.Option(help="Also write JUnit XML here.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Compare every variant that runs here with the reference, on random and hard inputs."""
+    from tbekit import reference
 
-    def compare(kernel: Kernel) -> Row:
-        for hard in (False, True):
-            tbekit.reference.check(kernel, *tbekit.reference.sample_inputs(kernel, seed, hard))
-        return {"status": "passed"}
+    given = _parse_shapes(shape)
+
+    def compare(kernel: Kernel) -> Iterator[Row]:
+        draws = enumerate(CHECK_ELEMENTS, seed)
+        for sizes in dict.fromkeys(given or [reference.sample_shape(kernel, *d) for d in draws]):
+            for hard in (False, True):
+                inputs = reference.sample_inputs(kernel, seed, hard, sizes)
+                try:
+                    reference.check(kernel, *inputs, ori_shape=sizes)
+                except TbeError as error:
+                    raise TbeError(f"at shape {sizes}: {error}") from None
+        yield {"status": "passed"}
 
     rows = _run_all(names, kernel_dir, target, compare)
     if junit:
@@ -43,10 +61,24 @@ def bench(
     names: Names = None,
     kernel_dir: KernelDir = DEFAULT_DIR,
     target: Target = None,
+    shape: Shapes = None,
     as_json: AsJson = False,
 ) -> None:
     """Time every variant that runs here, in microseconds per warm call with out=."""
-    _report(_run_all(names, kernel_dir, target, _time), as_json)
+    from tbekit import reference
+    from tbekit.reference.sizes import keywords
+    from tbekit.timing import seconds_per_call
+
+    given = _parse_shapes(shape)
+
+    def time(kernel: Kernel) -> Iterator[Row]:
+        for sizes in given or [reference.sample_shape(kernel, elements=BENCH_ELEMENTS)]:
+            inputs = reference.sample_inputs(kernel, ori_shape=sizes)
+            extra = keywords(kernel, sizes)
+            (seconds,) = seconds_per_call([kernel], inputs, BENCH_ROUND_SECONDS, **extra)
+            yield {"status": "timed", "shape": sizes, "microseconds": round(seconds * 1e6, 2)}
+
+    _report(_run_all(names, kernel_dir, target, time), as_json)
 
 
 def tune(
@@ -67,42 +99,21 @@ def tune(
     report(rows, as_json)
 
 
-def _time(kernel: Kernel) -> Row:
-    from tbekit.reference.transfer import to_cuda
-
-    on_gpu = kernel.target == "cuda"
-    inputs = [to_cuda(x) if on_gpu else x for x in tbekit.reference.sample_inputs(kernel)]
-    out = kernel(*inputs)
-
-    def seconds(calls: int) -> float:
-        start = time.perf_counter()
-        for _ in range(calls):
-            kernel(*inputs, out=out)
-        if on_gpu:
-            from tbekit.runtime.cuda_driver import wait_for_default_stream
-
-            wait_for_default_stream(0)
-        return time.perf_counter() - start
-
-    calls = 1
-    while seconds(calls) < BENCH_ROUND_SECONDS:
-        calls *= 2
-    best = min(seconds(calls) for _ in range(BENCH_ROUNDS))
-    return {"status": "timed", "microseconds": round(best / calls * 1e6, 2)}
+def _parse_shapes(texts: list[str] | None) -> list[tuple[int, ...]]:
+    for text in texts or []:
+        if not re.fullmatch(r"[0-9]{1,13}(,[0-9]{1,13})*", text):
+            raise TbeError(f"--shape {text!r} is not a shape; give sizes such as 64,1000")
+    return [tuple(map(int, text.split(","))) for text in texts or []]
 
 
-def _run_all(
-    names: list[str] | None, folder: Path, target: str | None, work: Callable[[Kernel], Row]
-) -> list[Row]:
+def _run_all(names: list[str] | None, folder: Path, target: str | None, work: Work) -> list[Row]:
     with tbekit.build_config(target=target):
         return [
             row for name in names or store.names(folder) for row in _run(name, folder, target, work)
         ]
 
 
-def _run(
-    name: str, folder: Path, target: str | None, work: Callable[[Kernel], Row]
-) -> Iterator[Row]:
+def _run(name: str, folder: Path, target: str | None, work: Work) -> Iterator[Row]:
     def row(arch: str | None, **fields: Any) -> Row:
         return {"name": name, "arch": arch, **fields}
 
@@ -118,10 +129,10 @@ def _run(
             continue
         try:
             with tbekit.build_config(arch=arch):
-                result = work(tbekit.load(name, folder))
+                results = list(work(tbekit.load(name, folder)))
         except (TbeError, MemoryError) as error:
-            result = {"status": "failed", "error": str(error)}
-        yield row(arch, **result)
+            results = [{"status": "failed", "error": str(error)}]
+        yield from (row(arch, **result) for result in results)
 
 
 def _report(rows: list[Row], as_json: bool) -> None:

@@ -13,13 +13,11 @@ from pathlib import Path
 from typing import Literal
 
 import tbekit
-from tbekit.config import TARGETS, PathLike, build_config, current_config
+from tbekit.config import TARGETS, PathLike, build_config
 from tbekit.errors import TbeError
 from tbekit.manifest.entries import Entry, read
-from tbekit.runtime import store
+from tbekit.runtime import cache, store
 from tbekit.runtime.artifact import Artifact, Variant
-
-_CODE_FOLDERS = ("descriptors", "ops", "schedules", "build", "dsl")
 
 
 @dataclass(frozen=True)
@@ -36,9 +34,11 @@ class _Job:
     entry: Entry
     archs: tuple[str, ...]
     tune: bool
+    batch_invariant: bool
 
     def cache_key(self, arch: str) -> str:
-        request = [self.entry.op, self.entry.arguments, arch, self.tune, _code_version()]
+        settings = [arch, self.tune, self.batch_invariant]
+        request = [self.entry.op, self.entry.arguments, *settings, _code_version()]
         return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()
 
 
@@ -100,8 +100,9 @@ def _remaining_job(entry: Entry, folder: Path) -> _Job:
     if entry.fault:
         raise TbeError(entry.fault)
     archs = [arch for target in entry.targets for arch in _architectures(target)]
-    config = current_config()
-    job = _Job(entry, tuple(dict.fromkeys(archs or config.architectures())), config.tune)
+    with build_config(batch_invariant=entry.batch_invariant) as config:
+        archs = archs or list(config.architectures())
+    job = _Job(entry, tuple(dict.fromkeys(archs)), config.tune, config.batch_invariant)
     try:
         stored = {variant.cache_key for variant in store.read(entry.name, folder).variants}
     except TbeError:
@@ -126,7 +127,9 @@ def _compile(job: _Job) -> _Compiled:
     for arch in job.archs:
         with (
             tempfile.TemporaryDirectory(prefix="tbekit-") as scratch,
-            build_config(arch=arch, kernel_dir=scratch, tune=job.tune),
+            build_config(
+                arch=arch, kernel_dir=scratch, tune=job.tune, batch_invariant=job.batch_invariant
+            ),
         ):
             kernel = getattr(tbekit.ops, entry.op)(**entry.arguments, kernel_name=entry.name)
             left = _candidates_left(entry.name, scratch) if job.tune else []
@@ -170,9 +173,4 @@ def _code_version() -> list[str]:
         versions = [importlib.metadata.version(name) for name in ("apache-tvm", "apache-tvm-ffi")]
     except importlib.metadata.PackageNotFoundError as error:
         raise TbeError(f"building kernels needs {error.name}, which is not installed") from None
-    digest = hashlib.sha256()
-    for folder in _CODE_FOLDERS:
-        for path in sorted(Path(tbekit.__file__).with_name(folder).rglob("*")):
-            if path.suffix in (".py", ".c", ".h", ".cuh"):
-                digest.update(path.read_bytes())
-    return [tbekit.__version__, *versions, digest.hexdigest()]
+    return [tbekit.__version__, *versions, cache.generator_digest()]

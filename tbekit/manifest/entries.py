@@ -2,13 +2,13 @@
 
 import json
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tbekit.config import TARGETS, PathLike, target_of
-from tbekit.descriptors.attributes import parse_kernel_name
+from tbekit.descriptors.attributes import parse_flag, parse_kernel_name
 from tbekit.descriptors.tensors import TENSOR_KEYS
 from tbekit.errors import TbeError
 
@@ -20,13 +20,14 @@ class Entry:
     arguments: dict[str, Any] = field(default_factory=dict)
     targets: tuple[str, ...] = ()  # each a target or an arch; none means build_config's
     fault: str | None = None
+    batch_invariant: bool | None = None  # None means build_config's
 
 
 def read(path: PathLike) -> list[Entry]:
     try:
         document = json.loads(Path(path).read_bytes(), object_pairs_hook=_without_repeats)
-        _check_keys(document, ("kernels", "targets"), "the manifest")
-        targets = parse_targets(document.get("targets", []))
+        _check_keys(document, ("kernels", *_SETTINGS), "the manifest")
+        shared = _settings(document)
         if not isinstance(document.get("kernels"), list):
             raise TbeError("'kernels' must be a list")
     except OSError as error:
@@ -35,7 +36,7 @@ def read(path: PathLike) -> list[Entry]:
         raise TbeError(f"manifest {path} is not JSON: {error}") from None
     except TbeError as error:
         raise TbeError(f"manifest {path}: {error}") from None
-    return [_entry(n, fields, targets) for n, fields in enumerate(document["kernels"], 1)]
+    return [_entry(n, fields, shared) for n, fields in enumerate(document["kernels"], 1)]
 
 
 def parse_targets(value: Any) -> tuple[str, ...]:
@@ -51,10 +52,21 @@ def parse_targets(value: Any) -> tuple[str, ...]:
     return targets
 
 
-def _entry(number: int, fields: Any, targets: tuple[str, ...]) -> Entry:
+# What the manifest sets for all its entries, and an entry for itself.
+_SETTINGS: dict[str, Callable[[Any], Any]] = {
+    "targets": parse_targets,
+    "batch_invariant": lambda value: parse_flag(value, "batch_invariant"),
+}
+
+
+def _settings(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: parse(fields[name]) for name, parse in _SETTINGS.items() if name in fields}
+
+
+def _entry(number: int, fields: Any, shared: Mapping[str, Any]) -> Entry:
     name = fields.get("name") if isinstance(fields, Mapping) else None
     try:
-        _check_keys(fields, ("name", "op", "arguments", "targets"), "the entry")
+        _check_keys(fields, ("name", "op", "arguments", *_SETTINGS), "the entry")
         op, arguments = fields.get("op"), fields.get("arguments")
         if not isinstance(op, str) or not isinstance(arguments, dict):
             raise TbeError("give an operator's name as 'op', and an object as 'arguments'")
@@ -63,8 +75,7 @@ def _entry(number: int, fields: Any, targets: tuple[str, ...]) -> Entry:
         for parameter, value in arguments.items():
             if isinstance(value, Mapping):
                 _check_keys(value, TENSOR_KEYS, parameter)
-        targets = parse_targets(fields.get("targets", targets))
-        return Entry(parse_kernel_name(name), op, arguments, targets)
+        return Entry(parse_kernel_name(name), op, arguments, **{**shared, **_settings(fields)})
     except TbeError as error:
         return Entry(name if isinstance(name, str) else f"entry {number}", fault=str(error))
 

@@ -4,8 +4,7 @@ Nothing here shares code with the kernels, their descriptors or the compiler, so
 there cannot cancel itself out.
 """
 
-from tbekit.reference.comparison import MismatchError, check, compare
-from tbekit.reference.operators import evaluate
-from tbekit.reference.samples import sample_inputs
+from tbekit.reference.comparison import MismatchError, check, compare, evaluate
+from tbekit.reference.samples import sample_inputs, sample_shape
 
-__all__ = ["MismatchError", "check", "compare", "evaluate", "sample_inputs"]
+__all__ = ["MismatchError", "check", "compare", "evaluate", "sample_inputs", "sample_shape"]

@@ -7,6 +7,7 @@ import numpy as np
 
 from tbekit.errors import TbeError
 from tbekit.reference.operators import Expected, expect
+from tbekit.reference.sizes import fixed_call, keywords
 from tbekit.reference.transfer import to_cuda, to_numpy
 
 # Elements judged at a time, so that the temporaries stay in cache.
@@ -23,18 +24,42 @@ def call_of(kernel: Any) -> Mapping[str, Any]:
     return dict(kernel.call)
 
 
-def check(kernel: Any, *arrays: Any) -> None:
+@np.errstate(all="ignore")
+def evaluate(
+    op_name: str, arguments: Mapping[str, Any], *arrays: Any, ori_shape: Sequence[int] | None = None
+) -> tuple[np.ndarray, ...]:
+    """An operator's outputs, correctly rounded. `arguments` holds its parameters by name."""
+    outputs = _expect({"op": op_name, "arguments": arguments}, arrays, ori_shape)
+    return tuple(expected.stored() for expected in outputs)
+
+
+def _expect(
+    call: Mapping[str, Any], inputs: Sequence[Any], ori_shape: Sequence[int] | None
+) -> list[Expected]:
+    arrays = [to_numpy(array) for array in inputs]
+    return expect(call["op"], fixed_call(call, arrays, ori_shape)["arguments"], arrays)
+
+
+def check(kernel: Any, *arrays: Any, ori_shape: Sequence[int] | None = None) -> None:
     """Run `kernel` on `arrays`, and raise MismatchError unless every result is right."""
     call = call_of(kernel)
     placed = map(to_cuda, arrays) if kernel.target == "cuda" else arrays
-    compare(call, arrays, kernel(*placed))
+    compare(call, arrays, kernel(*placed, **keywords(kernel, ori_shape)), ori_shape)
 
 
 @np.errstate(all="ignore")
-def compare(call: Mapping[str, Any], inputs: Sequence[Any], results: Any) -> None:
-    """Raise MismatchError unless `results` (an array, or several) are right for `inputs`."""
-    op = call["op"]
-    outputs = expect(op, call["arguments"], [to_numpy(array) for array in inputs])
+def compare(
+    call: Mapping[str, Any],
+    inputs: Sequence[Any],
+    results: Any,
+    ori_shape: Sequence[int] | None = None,
+) -> None:
+    """Raise MismatchError unless `results` (an array, or several) are right for `inputs`.
+
+    Each -1 of the call is read from the inputs. `ori_shape` is the first one's logical shape, which
+    is needed if padding hides a -1.
+    """
+    op, outputs = call["op"], _expect(call, inputs, ori_shape)
     results = results if isinstance(results, tuple | list) else [results]
     if len(results) != len(outputs):
         raise MismatchError(f"{op}: got {len(results)} outputs, expected {len(outputs)}")

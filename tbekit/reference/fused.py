@@ -31,6 +31,7 @@ class Result:
     shape: Shape
     padding: Any = None
     dtype: str | None = None  # its default type, if not the first input's
+    axes: Shape = ()  # those that were reduced
 
 
 def _each_element(p: m.Problem, value: np.ndarray, slack: np.ndarray) -> Result:
@@ -41,7 +42,8 @@ def _each_element(p: m.Problem, value: np.ndarray, slack: np.ndarray) -> Result:
 def _each_group(p: m.Problem, estimate: m.Estimate, keepdims: bool) -> Result:
     kept = np.shape(estimate.value)
     shape = kept if keepdims else tuple(n for axis, n in enumerate(kept) if axis not in p.axes)
-    return Result(estimate, shape, None if p.real is None or not p.values.size else p.count == 0)
+    padding = None if p.real is None or not p.values.size else p.count == 0
+    return Result(estimate, shape, padding, axes=p.axes)
 
 
 def _along_original_axes(x: Operand, arguments: Arguments) -> m.Problem:

@@ -1,9 +1,9 @@
 """The table of operators: their parameters, axes, output types and mathematics."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -104,6 +104,20 @@ def _index(source: Element, fields: Arguments) -> Element:
     return Element("int64" if read_element(fields, "int32").name == "int64" else "int32")
 
 
+def _asked_shape(
+    fields: Arguments, inferred: Shape, with_ones: Shape, axes: Shape, varying: Collection[int]
+) -> Shape:
+    """An output dict's shape counts if it fits the result at every size."""
+    if fields.get("shape") is None:
+        return inferred
+    asked, rank = tuple(fields["shape"]), len(with_ones)
+    stated = [-1 if a - rank in varying and a not in axes else n for a, n in enumerate(with_ones)]
+    if asked == tuple(stated):
+        return with_ones
+    usable = min([0, *asked, *stated]) == 0 and math.prod(asked) == math.prod(inferred)
+    return asked if usable else inferred
+
+
 @dataclass(frozen=True)
 class Output:
     parameter: str
@@ -121,6 +135,7 @@ class Reduction:
     data: str
     keepdims: str = "keepdims"
     keepdims_default: bool = False
+    needs_elements: bool = False  # it has no result for an empty group
 
     def tensor(self, arguments: Arguments) -> Tensor:
         # Without a parameter of its own, the shape and dtype are among the arguments.
@@ -140,8 +155,9 @@ class Reduction:
             if self.data != "logits":
                 shape = self._reduced_shape(x.shape, axes, arguments)
                 padding = None if real is None or not x.size else problem.count == 0
-            if fields.get("shape") is not None and math.prod(fields["shape"]) == value.size:
-                shape = tuple(fields["shape"])
+            shape = _asked_shape(
+                fields, shape, value.shape, () if self.data == "logits" else axes, x.varying
+            )
             slack = np.broadcast_to(estimate.slack, value.shape).reshape(shape)
             padding = None if padding is None else padding.reshape(shape)
             results.append(Expected(value.reshape(shape), slack, target, padding))
@@ -157,6 +173,7 @@ class Reduction:
 
 
 class TransData:
+    source = "src"
     data = "any values"
 
     def tensor(self, arguments: Arguments) -> Tensor:
@@ -183,19 +200,21 @@ class Fused:
     compute: Callable[..., list[fused.Result]]
     sources: Mapping[str, str]
     outputs: str
+    # How the inputs' logical shapes go together, from the last axis on.
+    shapes: Literal["equal", "broadcast", "unrelated"] = "equal"
 
     def expect(self, arguments: Arguments, *arrays: np.ndarray) -> list[Expected]:
         tensors = tensors_of(self, arguments)
         operands = [
             fused.Operand(t, t.element.load(a)) for t, a in zip(tensors, arrays, strict=True)
         ]
+        varying = {axis for x in tensors for axis in x.varying}
         expected = []
         for name, result in zip(
             self.outputs.split(), self.compute(arguments, *operands), strict=True
         ):
             fields, value = arguments.get(name) or {}, np.asarray(result.estimate.value)
-            usable = fields.get("shape") is not None and math.prod(fields["shape"]) == value.size
-            shape = tuple(fields["shape"]) if usable else result.shape
+            shape = _asked_shape(fields, result.shape, value.shape, result.axes, varying)
             slack = np.broadcast_to(result.estimate.slack, value.shape).reshape(shape)
             padding = None if result.padding is None else result.padding.reshape(shape)
             element = read_element(fields, result.dtype or tensors[0].element.name)
@@ -204,6 +223,10 @@ class Fused:
 
 
 Operator = Reduction | TransData | Fused
+
+
+def sources_of(operator: Operator) -> list[str]:
+    return list(operator.sources) if isinstance(operator, Fused) else [operator.source]
 
 
 def tensors_of(operator: Operator, arguments: Arguments) -> list[Tensor]:
@@ -224,7 +247,7 @@ def _plain(
 
 
 def _arg(*outputs: Output) -> Reduction:
-    return Reduction("x", physical("dimension"), outputs, "any values")
+    return Reduction("x", physical("dimension"), outputs, "any values", needs_elements=True)
 
 
 def _softmax(compute: Callable[[m.Problem], m.Estimate], element: TypeRule) -> Reduction:
@@ -285,6 +308,7 @@ OPERATORS: dict[str, Operator] = {
         fused.cross_entropy,
         {"input_features": "logits", "input_labels": "positive"},
         "output_loss output_backprop",
+        "broadcast",
     ),
     "layer_norm": Fused(
         fused.layer_norm,
@@ -294,7 +318,10 @@ OPERATORS: dict[str, Operator] = {
     "bn_training_reduce": Fused(fused.bn_training_reduce, {"x": "terms"}, "sum square_sum"),
     "square_sum_v2": Fused(fused.square_sum_v2, {"input_x": "squared"}, "output1 output2"),
     "square_sum_all": Fused(
-        fused.square_sum_all, {"input_x": "squared", "input_y": "squared"}, "output_x output_y"
+        fused.square_sum_all,
+        {"input_x": "squared", "input_y": "squared"},
+        "output_x output_y",
+        "unrelated",
     ),
 }
 
@@ -313,9 +340,3 @@ def expect(op_name: str, arguments: Arguments, arrays: Sequence[Any]) -> list[Ex
     if given != wanted:
         raise TbeError(f"{op_name} takes the arrays {wanted}, not {given}")
     return operator.expect(arguments, *arrays)
-
-
-@np.errstate(all="ignore")
-def evaluate(op_name: str, arguments: Arguments, *arrays: Any) -> tuple[np.ndarray, ...]:
-    """An operator's outputs, correctly rounded. `arguments` holds its parameters by name."""
-    return tuple(expected.stored() for expected in expect(op_name, arguments, arrays))

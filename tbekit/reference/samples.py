@@ -1,13 +1,15 @@
 """Random inputs on which a wrong kernel gives a visibly wrong result."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tbekit.reference.comparison import call_of
+from tbekit.reference.formats import Shape
 from tbekit.reference.operators import Fused, Reduction, find, tensors_of
+from tbekit.reference.sizes import Unknowns
 from tbekit.reference.tensors import Element, Tensor
 
 # For inputs that are summed: the result of n values of size s is about (n**growth * s)**power.
@@ -19,14 +21,27 @@ GROWTH_AND_POWER = {
 }
 # The share of groups that get a NaN, an infinity or an extreme integer.
 SPOILED_SHARE = 0.3
+# About how many elements an input has if its sizes are left to chance.
+USUAL_ELEMENTS = 50_000
 
 
-def sample_inputs(kernel: Any, seed: int = 0, hard: bool = False) -> tuple[np.ndarray, ...]:
+def sample_shape(kernel: Any, seed: int = 0, elements: float = USUAL_ELEMENTS) -> Shape:
+    """A logical shape for the first input: within its ranges, and otherwise of about `elements`."""
+    unknowns = Unknowns(call_of(kernel))
+    return unknowns.ori_shape(unknowns.drawn(np.random.default_rng(seed), elements, {}))
+
+
+def sample_inputs(
+    kernel: Any, seed: int = 0, hard: bool = False, ori_shape: Sequence[int] | None = None
+) -> tuple[np.ndarray, ...]:
     """NumPy inputs for `kernel`, with NaN or junk as padding.
 
     Hard ones have ties and a wide range, and here and there NaN, infinities or extreme integers.
+    `ori_shape` is the first one's logical shape, by default `sample_shape(kernel, seed)`.
     """
-    return sample_call(call_of(kernel), seed, hard)
+    unknowns = Unknowns(call_of(kernel))
+    sizes = unknowns.drawn(np.random.default_rng(seed), USUAL_ELEMENTS, unknowns.given(ori_shape))
+    return sample_call(unknowns.fixed(sizes), seed, hard)
 
 
 @np.errstate(all="ignore")

@@ -93,6 +93,7 @@ class Tensor:
     shape: Shape
     element: Element
     format: Format
+    varying: frozenset[int] = frozenset()  # the physical axes that were -1, counted from the end
 
     @property
     def size(self) -> int:
@@ -117,4 +118,5 @@ def read_tensor(fields: Mapping[str, Any]) -> Tensor:
         ori_shape, block = tuple(map(int, fields["ori_shape"])), shape[-1]
     elif is_permutation(name, ori_format, len(shape)):
         ori_shape = tuple(shape[name.index(letter)] for letter in ori_format)
-    return Tensor(shape, read_element(fields), Format(name, ori_shape, ori_format, block))
+    form = Format(name, ori_shape, ori_format, block)
+    return Tensor(shape, read_element(fields), form, frozenset(fields.get("varying", ())))
