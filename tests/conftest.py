@@ -1,5 +1,6 @@
 """Options that say where kernels come from, and the `target` fixture. See docs/testing.md."""
 
+import contextlib
 import importlib
 import importlib.util
 import random
@@ -12,6 +13,7 @@ import pytest
 pytest.register_assert_rewrite("harness")
 
 from harness.targets import Mode, Target  # noqa: E402
+from tbekit.runtime import cache  # noqa: E402
 
 TARGETS = ("llvm", "cuda")
 # Without a GPU, this share of the cuda tests compile their kernels, for this card.
@@ -87,6 +89,16 @@ def session_kernels(tmp_path_factory):
     return tmp_path_factory.mktemp("kernels")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def cache_folder(request, tmp_path_factory):
+    """No test writes to the user's cache. A cross-build carries its own."""
+    carried = request.config.option.prebuilt or request.config.option.build_into
+    folder = carried.resolve() / "cache" if carried else tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(cache.FOLDER_VARIABLE, str(folder))
+        yield folder
+
+
 def imitate_card(older, arch, monkeypatch):
     """Plan and compile as for `older`, and only then assemble for `arch`."""
     from tbekit.build import toolchain
@@ -112,6 +124,14 @@ def target(request, session_kernels, monkeypatch):
         imitate_card(option.plans_of, arch, monkeypatch)
     folder = option.prebuilt or option.build_into or session_kernels / name
     return Target(name, arch, mode, folder.resolve(), option.seed)
+
+
+@pytest.fixture
+def cached(target):
+    """`target`, for kernels that are built on first use. To cross-build, run them on the CPU."""
+    crossing = target.mode is Mode.COMPILE and target.arch
+    with cache.also_building_for(target.arch) if crossing else contextlib.nullcontext():
+        yield target
 
 
 @pytest.fixture

@@ -6,7 +6,17 @@ import numpy as np
 import pytest
 
 import tbekit
-from harness.calls import FLOATS, FUSED_OPS, blocked, call, each_call, label, tensor
+from harness.calls import (
+    FLOATS,
+    FUSED_OPS,
+    blocked,
+    call,
+    each_call,
+    label,
+    layer_norm,
+    over_axis_1,
+    tensor,
+)
 from tbekit import reference
 
 ENTROPY = "softmax_cross_entropy_with_logits"
@@ -24,19 +34,6 @@ SIGNATURES = {
 X = tensor((6, 20))
 PADDED = blocked("NC1HWC0", (2, 19, 5, 7), "NCHW")
 FRACTAL = blocked("FRACTAL_NZ", (3, 21, 45), "ND", "float16")
-
-
-def layer_norm(x, norm_axis=-1, params_axis=-1, **options):
-    weights = tensor(x.get("ori_shape", x["shape"])[params_axis:], x["dtype"])
-    return call("layer_norm", x, weights, weights, {}, {}, {}, norm_axis, params_axis, **options)
-
-
-def over_axis_1(op, x):
-    if op == "layer_norm":
-        return layer_norm(x, 1)
-    inputs = [x] if op in ("bn_training_reduce", "square_sum_v2") else [x, x]
-    axis = [1] if op in ("softmax_grad", "log_softmax_grad", "square_sum_v2") else []
-    return call(op, *inputs, *[{}] * FUSED_OPS[op], *axis)
 
 
 @pytest.mark.parametrize("op", FUSED_OPS)

@@ -18,13 +18,23 @@ def read_cases():
     return {f"{c['op']}-{n}": c for n, c in enumerate(cases) if c["op"] in INPUT_DTYPES | FUSED_OPS}
 
 
+def lacks_a_rank(case):
+    return any(-2 in x["shape"] for x in case["inputs"])
+
+
 def is_valid(case):
-    return case["expect"] == "success" and case["consistent"] and case["elements"] is not None
+    return case["expect"] == "success" and case["consistent"] and not lacks_a_rank(case)
+
+
+def is_small(case):
+    return case["elements"] is not None and case["elements"] <= MOST_ELEMENTS_BUILT
 
 
 SELECTIONS = {
     "valid": is_valid,
-    "small": lambda case: is_valid(case) and case["elements"] <= MOST_ELEMENTS_BUILT,
+    "small": lambda case: is_valid(case) and is_small(case),
+    "dynamic": lambda case: is_valid(case) and case["elements"] is None,
+    "rankless": lacks_a_rank,
     "faulty": lambda case: case["expect"] == "error" and case["reason"],
 }
 
@@ -47,6 +57,16 @@ def test_success_case_validates(valid):
 @pytest.mark.sampled(llvm=0.08, cuda=0.02)
 def test_success_case_matches_the_reference(target, small):
     target.check(small)
+
+
+@pytest.mark.sampled(llvm=0.04, cuda=0.03)
+def test_dynamic_case_matches_the_reference(target, dynamic):
+    target.check(dynamic)
+
+
+def test_unknown_rank_is_refused(rankless):
+    with pytest.raises(tbekit.TbeError, match=f"{rankless.op}: .*unknown rank"):
+        tbekit.validate(rankless.entry_point, *rankless.args, **rankless.kwargs)
 
 
 def test_error_case_is_refused(faulty):

@@ -11,9 +11,9 @@ from tbekit.reference.transfer import to_numpy
 PAST_INT32 = 2**31 + 1001
 
 
-def run_planted(target, kernel):
+def run_planted(target, kernel, shape=None):
     """The result for zeros with 1 to 4 at the start, either side of 2**31, and the end."""
-    shape = kernel.inputs[0].shape
+    shape = shape or kernel.inputs[0].shape
     size = math.prod(shape)
     if target.name == "cuda":
         torch = pytest.importorskip("torch")
@@ -40,17 +40,23 @@ def run_planted(target, kernel):
     ],
     ids=label,
 )
-def test_sum(target, shape, axis):
-    kernel = target.kernel(case("reduce_sum_d", tensor(shape, "uint8"), axis, keepdims=True))
-    index, result = run_planted(target, kernel)
-    expected = np.zeros(kernel.outputs[0].shape, np.uint8)
+@pytest.mark.parametrize("dynamic", [False, True], ids=["fixed", "dynamic"])
+def test_sum(target, shape, axis, dynamic):
+    stated = shape
+    if dynamic:  # one kernel serves them all
+        shape, axis = (1,) * (1 - axis) + shape + (1,) * (2 + axis - len(shape)), 1
+        stated = (-1, -1, -1)
+    kernel = target.kernel(case("reduce_sum_d", tensor(stated, "uint8"), axis, keepdims=True))
+    index, result = run_planted(target, kernel, shape)
+    expected = np.zeros([1 if a == axis else n for a, n in enumerate(shape)], np.uint8)
     np.add.at(expected, tuple(i * (a != axis) for a, i in enumerate(index)), [1, 2, 3, 4])
     assert np.array_equal(to_numpy(result), expected)
 
 
-def test_index_past_int32(target):
-    kernel = target.kernel(case("arg_max_d", tensor((PAST_INT32,), "uint8"), 0, "int64"))
-    assert int(run_planted(target, kernel)[1]) == PAST_INT32 - 1
+@pytest.mark.parametrize("stated", [PAST_INT32, -1])
+def test_index_past_int32(target, stated):
+    kernel = target.kernel(case("arg_max_d", tensor((stated,), "uint8"), 0, "int64"))
+    assert int(run_planted(target, kernel, (PAST_INT32,))[1]) == PAST_INT32 - 1
 
 
 def test_output_past_int32(target):

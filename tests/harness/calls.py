@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import pytest
 
 from tbekit.reference.formats import Format
+from tbekit.reference.tensors import read_tensor
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 INTEGERS = ("int8", "uint8", "int32", "int64")
@@ -43,11 +44,13 @@ class Call:
     op: str
     args: tuple
     kwargs: dict = field(default_factory=dict)
+    batch_invariant: bool = False
 
     def __str__(self):
         """The Python expression, ready to paste."""
         keywords = (f"{name}={value!r}" for name, value in sorted(self.kwargs.items()))
-        return f"ops.{self.op}({', '.join([*map(repr, self.args), *keywords])})"
+        text = f"ops.{self.op}({', '.join([*map(repr, self.args), *keywords])})"
+        return "with build_config(batch_invariant=True): " * self.batch_invariant + text
 
     @property
     def kernel_name(self):
@@ -72,6 +75,18 @@ def blocked(format, ori_shape, ori_format, dtype="float32", block=16, **fields):
     return tensor(shape, dtype, format=format, ori_shape=ori_shape, ori_format=ori_format, **fields)
 
 
+def opened(x, axes=None):
+    """The dict `x` with -1 for some of its logical axes; for all of them by default."""
+    form = read_tensor(x).format
+    axes = range(len(form.ori_shape)) if axes is None else axes
+    # Each axis's first place holds its extent, or its number of blocks.
+    places = [form.owners.index(axis) for axis in axes]
+    shapes = {"shape": tuple(-1 if p in places else n for p, n in enumerate(x["shape"]))}
+    if "ori_shape" in x:
+        shapes["ori_shape"] = tuple(-1 if a in axes else n for a, n in enumerate(x["ori_shape"]))
+    return x | shapes
+
+
 def case(op, x, axes=None, out=None, **kwargs):
     """A call of any operator on tensor dict `x`. `out` is the output's dict or dtype.
 
@@ -90,6 +105,22 @@ def case(op, x, axes=None, out=None, **kwargs):
         case "lp_norm":
             return call(op, x, y, axes=axes, **kwargs)
     return call(op, x, y, axes, **kwargs)
+
+
+def layer_norm(x, norm_axis=-1, params_axis=-1, **options):
+    weights = tensor(x.get("ori_shape", x["shape"])[params_axis:], x["dtype"])
+    return call("layer_norm", x, weights, weights, {}, {}, {}, norm_axis, params_axis, **options)
+
+
+def over_axis_1(op, x):
+    """A call of any operator, fused or not, with 1 as its axis if it takes one."""
+    if op not in FUSED_OPS:
+        return case(op, x, "NHWC" if op == "bias_add_grad" else [1] if op == "square_sum_v1" else 1)
+    if op == "layer_norm":
+        return layer_norm(x, 1)
+    inputs = [x] if op in ("bn_training_reduce", "square_sum_v2") else [x, x]
+    axis = [1] if op in ("softmax_grad", "log_softmax_grad", "square_sum_v2") else []
+    return call(op, *inputs, *[{}] * FUSED_OPS[op], *axis)
 
 
 def label(value):

@@ -1,6 +1,7 @@
 """Seeded random calls. They use `random`, whose streams do not change with NumPy's version."""
 
 import math
+from dataclasses import replace
 
 from harness.calls import (
     ARG_OPS,
@@ -10,12 +11,15 @@ from harness.calls import (
     SOFTMAX_OPS,
     blocked,
     case,
+    opened,
     tensor,
 )
 from tbekit.reference.formats import BLOCKED
 
 # Vector, warp and block widths, their neighbours, and primes.
 EXTENTS = (1, 2, 3, 4, 5, 7, 8, 13, 15, 16, 17, 31, 32, 33, 49, 64, 97, 128, 255, 256, 1000, 4099)
+# Short enough for the plans that unroll an axis, or that treat it as absent.
+SHORT_EXTENTS = (1, 1, 2, 3, 3, 4, 5, 6, 7, 8, 10, 16)
 PLAIN_FORMATS = {4: ("NCHW", "NHWC"), 5: ("NCDHW", "NDHWC")}
 KEEP_THEIR_OUTPUT_TYPE = (*ARG_OPS, *SOFTMAX_OPS, "reduce_any_d", "reduce_all_d")
 
@@ -27,6 +31,37 @@ def random_shape(rng, rank, elements):
         shape.append(rng.choice([n for n in EXTENTS if n <= max(room, 1)]))
     rng.shuffle(shape)
     return tuple(shape)
+
+
+def varied_shapes(rng, bounds, count, elements):
+    """Shapes within each axis's (low, high), with up to `elements` if the bounds allow.
+
+    First come the least, and each axis alone at its least. Then each axis is long beside short
+    ones, and the rest are random, with sizes spread evenly on a logarithmic scale.
+    """
+    free = [axis for axis, (low, high) in enumerate(bounds) if low < high]
+
+    def drawn(room, short=(), least=()):
+        shape = [low for low, _ in bounds]
+        rest = [axis for axis in free if axis not in (*short, *least)]
+        rng.shuffle(rest)
+        for axis in (*short, *rest):
+            most = room / math.prod(max(n, 1) for other, n in enumerate(shape) if other != axis)
+            if axis in short or axis != rest[-1]:
+                choices = SHORT_EXTENTS if axis in short else EXTENTS
+                extent = rng.choice([n for n in choices if n <= max(most, 1)])
+            else:
+                step = rng.choice([n for n in (1, 1, 1, 2, 4, 8, 16, 1024) if n <= max(most, 1)])
+                extent = max(int(most * rng.uniform(0.5, 1)) // step, 1) * step
+            shape[axis] = int(min(max(extent, bounds[axis][0]), bounds[axis][1]))
+        return tuple(shape)
+
+    shapes = [drawn(1, least=free), drawn(1), *(drawn(100, least=[axis]) for axis in free)]
+    shapes += [drawn(elements, short=[a for a in free if a != axis]) for axis in free]
+    while len(shapes) < count:
+        short = [axis for axis in free if rng.random() < 0.25]
+        shapes.append(drawn(elements ** rng.uniform(0.15, 1), short))
+    return list(dict.fromkeys(shapes))
 
 
 def random_plain(rng, dtype):
@@ -83,3 +118,16 @@ def random_call(rng):
     if op == "reduction":
         options |= {"operation": rng.randint(1, 4), "coeff": rng.choice([1.0, -0.3])}
     return case(op, x, random_axes(rng, op, x), **options)
+
+
+def random_dynamic_call(rng):
+    """A random call with -1 for some of its logical axes, and at times with ranges."""
+    fixed = random_call(rng)
+    x, *rest = fixed.args
+    rank = len(x.get("ori_shape", x["shape"]))
+    dynamic = opened(x, rng.sample(range(rank), rng.randint(1, min(rank, 3))))
+    if rng.random() < 0.3:
+        dynamic["range"] = [
+            (rng.choice([0, 1, n]), rng.choice([None, n + 1, 50 * n])) for n in x["shape"]
+        ]
+    return replace(fixed, args=(dynamic, *rest))

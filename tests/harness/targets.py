@@ -2,16 +2,20 @@
 
 import contextlib
 import enum
+import functools
 import os
 import pickle
+import random
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
 import tbekit
+from harness.generators import varied_shapes
 from harness.memory import Fenced, against_guard_page, junk_like
 from tbekit import reference
+from tbekit.reference.sizes import Unknowns, keywords
 from tbekit.reference.transfer import to_cuda, to_numpy
 
 # Hard values land in few places, so small kernels get several tries.
@@ -41,7 +45,7 @@ class Target:
         with self.config():
             for call in calls:
                 if self.mode is not Mode.LOAD and not self._holds(call):
-                    with noting(call):
+                    with noting(call), tbekit.build_config(batch_invariant=call.batch_invariant):
                         call.entry_point(*call.args, **call.kwargs, kernel_name=call.kernel_name)
             if self.mode is Mode.COMPILE:
                 pytest.skip("compiled, not run")
@@ -58,23 +62,40 @@ class Target:
         """A NumPy array, where this target's kernels can read it."""
         return to_cuda(array) if self.name == "cuda" else array
 
-    def run(self, kernel, *arrays):
+    def run(self, kernel, *arrays, **keywords):
         """A kernel's results for NumPy inputs, as a list of NumPy arrays."""
-        results = kernel(*map(self.place, arrays))
+        results = kernel(*map(self.place, arrays), **keywords)
         return [to_numpy(r) for r in (results if isinstance(results, tuple) else [results])]
 
-    def check(self, *calls):
-        """Compare each call's kernel with the reference, on ordinary and hard inputs."""
+    def check(self, *calls, shapes=20, elements=300_000):
+        """Compare each call's kernel with the reference, on ordinary and hard inputs.
+
+        A call with -1 is checked at so many `shapes`, of up to so many `elements`.
+        """
         for call, kernel in zip(calls, self.kernels(*calls), strict=True):
-            tries = min(HARD_TRIES, 1 + HARD_ELEMENTS // (kernel.inputs[0].size + 1))
-            for attempt in range(1 + tries):
-                seed, hard = self.seed + attempt, attempt > 0
-                with noting(call, f"sample_inputs(kernel, {seed}, hard={hard})", kernel.plan):
-                    inputs = reference.sample_inputs(kernel, seed, hard)
-                    results = self.run(kernel, *inputs)
-                    reference.compare(kernel.call, inputs, results)
-                    if attempt < 2:
-                        repeat(kernel, inputs, results)
+            with noting(call, kernel.plan):
+                if unknowns := Unknowns(kernel.call):
+                    rng = random.Random(f"{self.seed} {call}")
+                    self.check_at(kernel, varied_shapes(rng, unknowns.ori_bounds, shapes, elements))
+                    continue
+                tries = min(HARD_TRIES, 1 + HARD_ELEMENTS // (kernel.inputs[0].size + 1))
+                for attempt in range(1 + tries):
+                    self._check_once(kernel, self.seed + attempt, attempt > 0, None, attempt < 2)
+
+    def check_at(self, kernel, ori_shapes):
+        """Check a dynamic kernel at each logical shape of its first input."""
+        for seed, ori_shape in enumerate(ori_shapes, self.seed):
+            for hard in (False, True):
+                self._check_once(kernel, seed, hard, ori_shape, repeats=not hard)
+
+    def _check_once(self, kernel, seed, hard, ori_shape, repeats):
+        with noting(f"sample_inputs(kernel, {seed}, hard={hard}, ori_shape={ori_shape})"):
+            inputs = reference.sample_inputs(kernel, seed, hard, ori_shape)
+            extra = keywords(kernel, ori_shape)
+            results = self.run(kernel, *inputs, **extra)
+            reference.compare(kernel.call, inputs, results, ori_shape)
+            if repeats:
+                repeat(kernel, inputs, results, **extra)
 
     def _holds(self, call):
         return (self.folder / f"{call.kernel_name}.json").exists()
@@ -98,9 +119,10 @@ def same_bits(first, second):
     return all(a.tobytes() == b.tobytes() for a, b in zip(first, second, strict=True))
 
 
-def repeat(kernel, inputs, results):
+def repeat(kernel, inputs, results, **keywords):
     """Demand the same bits again, in memory that shows any access outside an array."""
-    (_repeat_on_gpu if kernel.target == "cuda" else _repeat_on_cpu)(kernel, inputs, results)
+    again = _repeat_on_gpu if kernel.target == "cuda" else _repeat_on_cpu
+    again(functools.partial(kernel, **keywords), inputs, results)
 
 
 def _repeat_on_cpu(kernel, inputs, results):
