@@ -3,12 +3,13 @@
 import itertools
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
 import pytest
 
-from harness.calls import INPUT_DTYPES, blocked, tensor
+from harness.calls import INPUT_DTYPES, blocked, opened, tensor
 from tbekit import TbeError, reference
 from tbekit.reference.operators import OPERATORS
 from tbekit.reference.samples import sample_call
@@ -138,3 +139,32 @@ def test_needs_only_numpy():
         "print(*reference.evaluate('l2_loss', {'x': x}, np.ones(3, 'float32')))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "1.5\n"
+
+
+def test_sizes_come_from_the_arrays():
+    (result,) = evaluate(named("reduce_sum_d", tensor((-1, 4, -1), "float64")), X)
+    np.testing.assert_allclose(result, X.sum(1))
+    for shape in [(-1, 5, -1), (-1, -1), (-1, -1, -1, -1)]:
+        with pytest.raises(TbeError):
+            evaluate(named("reduce_sum_d", tensor(shape, "float64")), X)
+
+
+def test_size_behind_padding_comes_from_ori_shape():
+    call = named("reduce_sum_d", opened(blocked("NC1HWC0", (1, 19, 1, 1), "NCHW")), [1, 4])
+    x = np.ones((1, 2, 1, 1, 16), np.float32)
+    assert reference.evaluate(*call.values(), x, ori_shape=(1, 21, 1, 1))[0].item() == 21
+    for ori_shape in (None, (1, 16, 1, 1), (2, 21, 1, 1)):
+        with pytest.raises(TbeError):
+            reference.evaluate(*call.values(), x, ori_shape=ori_shape)
+
+
+def test_drawn_shapes_vary_within_every_range():
+    inputs = {
+        "input_features": tensor((-1, -1), range=[(2, 40), (0, None)]),
+        "input_labels": tensor((1, -1), range=[(1, 1), (5, 90)]),
+    }
+    kernel = SimpleNamespace(call={"op": "softmax_cross_entropy_with_logits", "arguments": inputs})
+    shapes = [reference.sample_shape(kernel, seed, elements=1.1**seed) for seed in range(120)]
+    assert (np.min(shapes, 0).tolist(), np.max(shapes, 0).tolist()) == ([2, 5], [40, 90])
+    assert len(set(shapes)) > 30
+    assert [x.shape for x in reference.sample_inputs(kernel, ori_shape=(3, 7))] == [(3, 7), (1, 7)]

@@ -182,7 +182,7 @@ def lp_norm(p: Problem) -> Estimate:
     sizes = abs(p.values)
     if power >= 2**31 - 1:
         result = Estimate(p.max(sizes))
-    elif power <= -(2**31):
+    elif power <= 1 - 2**31:
         result = Estimate(p.min(sizes))
     elif power == 0:
         count = p.sum(sizes != 0).astype(np.float64)

@@ -75,7 +75,7 @@ class Unknowns:
         if len(ori_shape) != len(bounds) or not all(
             low <= n <= high for n, (low, high) in zip(ori_shape, bounds, strict=True)
         ):
-            ranges = ", ".join(f"{a}" if a == b else f"{a} to {b}" for a, b in bounds)
+            ranges = ", ".join(_in_words(*pair) for pair in bounds)
             raise TbeError(f"{self.call['op']} takes the sizes ({ranges}), not {tuple(ori_shape)}")
         if math.prod(max(n, 1) for n in ori_shape) > MOST_ELEMENTS:
             raise TbeError(f"{tuple(ori_shape)} has too many elements; the limit is 2**40")
@@ -138,6 +138,10 @@ class Unknowns:
                 )
             shape.append(sizes[key] if low < high else low)
         return tuple(shape)
+
+
+def _in_words(low: int, high: float) -> str:
+    return f"{low}" if low == high else f"{low} or more" if high == math.inf else f"{low} to {high}"
 
 
 def _open_sizes(operand: _Input, extents: Mapping[int, int]) -> Sizes:

@@ -58,6 +58,7 @@ def test_only_changed_and_damaged_kernels_are_built(tmp_path):
         ([entry("k", target=["llvm"])], "unknown key 'target'"),
         ([entry("k", targets=["sm90"])], "'sm90' is not supported"),
         ([entry("k", arguments={"x": {"fromat": "ND"}})], "unknown key 'fromat'"),
+        ([entry("k", batch_invariant="no")], "batch_invariant"),
         ([7], "must be an object"),
     ],
 )
@@ -100,6 +101,35 @@ def test_commands(tmp_path):
     suite = ElementTree.parse(tmp_path / "report.xml").getroot()
     assert (suite.get("tests"), suite.get("failures")) == ("2", "1")
     assert command(tmp_path, "show", "absent").returncode == 2
+
+
+def test_commands_on_a_dynamic_kernel(tmp_path):
+    x = {"shape": [-1, 2, 3, 1, 16], "dtype": "float32", "format": "NC1HWC0"}
+    x |= {"ori_shape": [-1, -1, 3, 1], "ori_format": "NCHW"}
+    x["range"] = [[2, None], [2, 2], [3, 3], [1, 1], [16, 16]]
+    assert statuses(tmp_path, entry("a", arguments={"x": x, "y": {}, "axis": [1, 4]})) == ["built"]
+    assert "-1" in command(tmp_path, "list").stdout
+    assert "dynamic" in command(tmp_path, "show", "a").stdout
+    assert command(tmp_path, "check").returncode == 0
+    timed = command(tmp_path, "bench", "--json", "--shape", "2,17,3,1", "--shape", "900,32,3,1")
+    assert [row["shape"][0] for row in json.loads(timed.stdout)] == [2, 900]
+    outside = command(tmp_path, "check", "--shape", "1,17,3,1")
+    assert outside.returncode == 1 and "(2 or more, 17 to 32, 3, 1)" in outside.stdout
+    assert command(tmp_path, "check", "--shape", "2x17").returncode == 2
+
+
+def test_batch_invariance_is_part_of_the_cache_key(tmp_path):
+    assert statuses(tmp_path, entry("a")) == ["built"]
+    assert statuses(tmp_path, entry("a", batch_invariant=True)) == ["built"]
+    with tbekit.build_config(batch_invariant=True):
+        assert statuses(tmp_path, entry("a")) == ["unchanged"]
+        assert statuses(tmp_path, entry("a", batch_invariant=False)) == ["built"]
+
+
+def test_entry_overrides_the_settings_of_its_manifest(tmp_path):
+    kernels = [entry("a"), entry("b", batch_invariant=False)]
+    (tmp_path / "m.json").write_text(json.dumps({"batch_invariant": True, "kernels": kernels}))
+    assert [e.batch_invariant for e in tbekit.manifest.read(tmp_path / "m.json")] == [True, False]
 
 
 def test_candidates_built_for_another_machine_are_tuned_there(tmp_path, monkeypatch):
