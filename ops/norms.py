@@ -12,7 +12,6 @@ from tbekit.descriptors import dtypes
 from tbekit.descriptors.attributes import parse_flag, parse_real
 from tbekit.dsl.numbers import clamped, converted, widened
 from tbekit.dsl.stages import Axes, Expr, cast, elementwise, like, maximum, minimum, reduce
-from tbekit.errors import TbeError
 from tbekit.ops.entry import Operator, Statement
 from tbekit.ops.operands import FAST, Input, output_like, plain_reduction, reduction_statement
 from tbekit.ops.sums import reduce_sum_d_compute
@@ -111,11 +110,13 @@ def lp_norm_compute(
         norm = reduce_l2_d_compute(x, axes, keepdims)
     elif p == 0:
         norm = reduce(te.sum, elementwise(_one_if_nonzero, sizes), axes, keepdims)
-    elif p == 1 or (p <= 6 and source != "float64"):  # float64 holds such powers of any float32
+    elif p == 1 or (
+        abs(p) <= 6 and source != "float64"
+    ):  # float64 holds such powers of any float32
         norm = _root_of_powers(sizes, axes, keepdims, p)
     else:
         unit, result_unit = (
-            elementwise(_usable_scale, reduce(maximum, sizes, axes, kept))
+            elementwise(_usable_scale, reduce(maximum if p > 0 else minimum, sizes, axes, kept))
             for kept in (True, keepdims)
         )
         scaled = _root_of_powers(elementwise(tirx.Div, sizes, unit), axes, keepdims, p)
@@ -145,12 +146,11 @@ def _power(base: Expr, exponent: float) -> Expr:
 
 def _parse_order(p: Any) -> float:
     """TBE spells an infinite order as text, or as the greatest or least int32."""
-    infinite = {"inf": 1, "-inf": -1, 2**31 - 1: 1, -(2**31): -1, math.inf: 1, -math.inf: -1}
+    infinite = {"inf": 1, "-inf": -1, 2**31 - 1: 1, math.inf: 1, -math.inf: -1}
+    infinite |= {-(2**31): -1, 1 - 2**31: -1}
     if isinstance(p, str | numbers.Real) and p in infinite:
         return infinite[p] * math.inf
-    if parse_real(p, "p") < 0:
-        raise TbeError(f"p {p!r} is not supported; give 0 or more, 'inf' or '-inf'")
-    return float(p)
+    return parse_real(p, "p")
 
 
 # TBE's names for the same mathematics.

@@ -11,7 +11,6 @@ from tbekit.schedules.axes import simplify_axes
 from tbekit.schedules.nodes import Buffer
 from tbekit.schedules.partition import partition
 from tbekit.schedules.problem import Problem
-from tbekit.schedules.products import scale_products
 from tbekit.schedules.program import Program
 from tbekit.schedules.tensors import Key
 
@@ -21,6 +20,7 @@ class Schedule:
     problems: tuple[Problem, ...]
     buffers: dict[Key, Buffer]
     programs: tuple[Program, ...]  # one for each architecture of the build configuration
+    batch_invariant: bool
 
 
 def auto_schedule(
@@ -31,12 +31,14 @@ def auto_schedule(
     problems = tuple(map(_prepared, parts))
     config = current_config()
     archs = [program.arch for program in like.programs] if like else config.architectures()
-    programs = (planning.plan(problems, target_of(arch), arch, {}) for arch in archs)
-    return Schedule(problems, buffers, tuple(programs))
+    invariant = (like or config).batch_invariant
+    rules = {"batch_invariant": invariant}
+    programs = (planning.plan(problems, target_of(arch), arch, rules) for arch in archs)
+    return Schedule(problems, buffers, tuple(programs), invariant)
 
 
 def _prepared(problem: Problem) -> Problem:
     problem = rewrites.compare_bytes_once(rewrites.mark_shifted_exponentials(problem))
     if any(node.op == "padded" for node in problem.nodes):  # the 5HD branch
         problem = blocked.mask_padding(problem)
-    return scale_products(rewrites.cheapen_smooth_values(simplify_axes(problem)))
+    return rewrites.cheapen_smooth_values(simplify_axes(problem))

@@ -4,7 +4,9 @@
 known never to run.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import reduce
 from typing import Any
 
@@ -12,12 +14,50 @@ import tvm
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
+from tbekit.descriptors.sizes import Extent, Size, constant_part, divisor
+from tbekit.schedules.nodes import Affine
 from tbekit.schedules.problem import Problem
 from tbekit.schedules.tensors import dtype_of
 
 Expr = Any  # a TVM expression
 Int = Any  # a Python int, or a TVM expression that is never negative
 Flag = Any  # a Python bool, or a TVM expression
+
+_parameters: ContextVar[dict[Size, Expr]] = ContextVar("parameters")
+
+
+@contextmanager
+def size_parameters() -> Iterator[dict[Size, Expr]]:
+    """Collects the sizes that the code built inside reads, each with its int64 variable."""
+    token = _parameters.set({})
+    try:
+        yield _parameters.get()
+    finally:
+        _parameters.reset(token)
+
+
+def with_parameters(function: Any, variables: Iterable[Expr]) -> Any:
+    parameters = [*function.params, *variables]
+    return tirx.PrimFunc(parameters, function.body, function.ret_type, attrs=function.attrs)
+
+
+def run_time(extent: Extent, dtype: str = "int64") -> Int:
+    """An extent's value. Sizes that differ by a constant factor or term share a parameter."""
+    if not isinstance(extent, Size):
+        return extent
+    constant = constant_part(extent)
+    factor = divisor(extent - constant)
+    shared = Size({factors: c // factor for factors, c in extent.terms.items() if factors})
+    parameters = _parameters.get()
+    variable = parameters.setdefault(shared, tirx.Var(f"size{len(parameters)}", "int64"))
+    return variable.astype(dtype) * factor + constant
+
+
+def position(affine: Affine, at: Sequence[Int], dtype: str = "int64") -> Int:
+    """The value of an affine function at coordinates that may be run-time expressions."""
+    pairs = zip(at, affine.strides, strict=True)
+    steps = ((c if known(c) else c.astype(dtype)) * run_time(s, dtype) for c, s in pairs if s)
+    return sum(steps) + run_time(affine.offset, dtype)
 
 
 def known(value: Int) -> bool:
@@ -105,9 +145,9 @@ def extent_of(problem: Problem, index: int, at: Sequence[Int], dtype: str) -> In
     """The extent of an axis, given the position on the kept axes."""
     axis = problem.axes[index]
     if axis.last_extent is None:
-        return axis.extent
-    in_last = equal(at[index - 1], problem.axes[index - 1].extent - 1)
-    return choose(in_last, axis.last_extent, axis.extent, dtype)
+        return run_time(axis.extent, dtype)
+    in_last = equal(at[index - 1], run_time(problem.axes[index - 1].extent - 1, dtype))
+    return choose(in_last, run_time(axis.last_extent, dtype), run_time(axis.extent, dtype), dtype)
 
 
 def loop(count: Int, dtype: str = "int64") -> Iterator[Int]:

@@ -1,15 +1,17 @@
 """The planner of each target, and the variations of its rules that are worth timing."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from tbekit.descriptors.sizes import KIB
+from tbekit.descriptors.dtypes import is_float
+from tbekit.descriptors.sizes import KIB, Flag, possibly, surely
 from tbekit.schedules.cpu.planner import plan_cpu
 from tbekit.schedules.cpu.rules import CpuRules
 from tbekit.schedules.cuda.planner import plan_cuda
 from tbekit.schedules.cuda.rules import CudaRules
 from tbekit.schedules.problem import Problem
-from tbekit.schedules.program import Program
+from tbekit.schedules.program import Branch, Program
 
 Changes = Mapping[str, Any]  # of the default rules, by name
 
@@ -44,6 +46,27 @@ VARIATIONS: dict[str, Sequence[Changes]] = {
 def plan(problems: Sequence[Problem], target: str, arch: str, changes: Changes) -> Program:
     """A program that runs the problems in order."""
     planner, rules = _PLANNERS[target]
-    parts = [planner(problem, arch, rules(**changes)) for problem in problems if problem.stores]
-    steps = tuple(step for part in parts for step in part.steps)
-    return Program(target, arch, steps, splits=parts[0].splits if parts else 1)
+    choices = (
+        _reachable(planner(problem, arch, _rules_for(problem, rules(**changes))))
+        for problem in problems
+        if problem.stores
+    )
+    return Program(target, arch, tuple(choices))
+
+
+def _rules_for(problem: Problem, rules: Any) -> Any:
+    """Integers give the same bits in any order, and so need no care."""
+    reductions = (value for value in problem.nodes if value.op == "reduce")
+    in_floats = any(is_float(term.dtype) for value in reductions for term in value.args)
+    return replace(rules, batch_invariant=rules.batch_invariant and in_floats)
+
+
+def _reachable(branches: Iterable[Branch]) -> tuple[Branch, ...]:
+    """The branches that can be the first to hold."""
+    found: dict[Flag, Branch] = {}
+    for branch in branches:
+        if possibly(branch.when):
+            found.setdefault(branch.when, branch)
+        if surely(branch.when):
+            return tuple(found.values())
+    raise AssertionError("a planner's last branch must suit every size")

@@ -49,8 +49,7 @@ class BuildConfig:
 _current = ContextVar("tbekit_build_config", default=BuildConfig())  # noqa: B039 (it is frozen)
 
 
-def current_config() -> BuildConfig:
-    return _current.get()
+current_config = _current.get
 
 
 def target_of(arch: object) -> str:

@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from tbekit.descriptors.dtypes import itemsize
-from tbekit.descriptors.sizes import ceil_div
-from tbekit.schedules.control import Expr, Int, digits, extent_of, known, loop
+from tbekit.descriptors.sizes import ceil_div, is_fixed, most
+from tbekit.schedules.control import Expr, Int, digits, extent_of, known, loop, run_time
 from tbekit.schedules.cpu.arithmetic import VectorArithmetic
 from tbekit.schedules.cpu.memory import Array
 from tbekit.schedules.cpu.packs import Pack, Pattern
@@ -49,11 +50,9 @@ class _SweepEmitter:
         self._pattern = Pattern(problem, plan.lane_axis, plan.lanes, nest.block, plan.interleaved)
         self._along, self._across = nest.unrolling(sweep)
         outer = [problem.axes[axis] for axis in nest.outer_reduced]
-        uneven = any(axis.last_extent for axis in outer)
-        self._revisits = len(outer) > 1 or self._across < nest.outer_steps or uneven
-        visits = nest.outer_steps // (min(self._across, outer[-1].extent) if outer else 1)
-        updates = visits * ceil_div(nest.packs_along_lanes, self._along)
-        folds = (Fold(self._arithmetic, problem, r, updates) for r in sweep.reductions)
+        uneven = any(axis.last_extent or not is_fixed(axis.extent) for axis in outer)
+        self._revisits = len(outer) > 1 or uneven or self._across < nest.outer_steps
+        folds = (Fold(self._arithmetic, problem, r, self._updates()) for r in sweep.reductions)
         self._totals = [
             Totals(f, nest, tile.processor, tile.allocate, self._revisits) for f in folds
         ]
@@ -63,6 +62,22 @@ class _SweepEmitter:
             for cell in self._tile.cells():
                 self._along_lanes(cell, stretch)
         return self._totals
+
+    def _updates(self) -> int:
+        """The most roundings that a running total adds."""
+        nest = self._nest
+
+        def trees(steps: Any, unroll: int) -> int:
+            # The short runs of a run-time extent make one more tree, unless other terms precede.
+            short = 0 if is_fixed(steps) else 1 if len(self._problem.reduced) == 1 else unroll
+            return int(ceil_div(most(steps), unroll) + short)
+
+        *others, last = [self._problem.axes[axis].longest for axis in nest.outer_reduced] or [1]
+        visits = most(math.prod(others)) * trees(last, self._across)
+        return visits * trees(nest.packs_along_lanes, self._along)
+
+    def _longest(self, axis: int) -> int:
+        return most(self._problem.axes[axis].longest)
 
     def _extent(self, axis: int) -> Int:
         return extent_of(self._problem, axis, self._tile.at({}), "int64")
@@ -75,13 +90,16 @@ class _SweepEmitter:
         extents, extent = list(map(self._extent, others)), self._extent(last)
         for flat in loop(math.prod(extents)):
             moves: Moves = dict(zip(others, digits(flat, extents), strict=True))
-            for stops in stretches(extent, 1, self._across, self._plan.streams):
+            for stops in stretches(
+                extent, 1, self._across, self._plan.streams, self._longest(last)
+            ):
                 yield [(flat * extent + stop.step, {**moves, last: stop.start}) for stop in stops]
 
     def _along_lanes(self, cell: Cell, stretch: Stretch) -> None:
         """Take one cell along the lane axis, at a few positions on the outer reduced axes."""
         nest, plan = self._nest, self._plan
         extent = self._extent(plan.lane_axis) if plan.strategy == "rows" else plan.lanes
+        longest = extent if known(extent) else self._longest(plan.lane_axis)
         one_tree = not self._revisits and known(extent) and extent <= self._along * plan.lanes
         running = {
             (totals, point): RunningTotal(
@@ -93,7 +111,7 @@ class _SweepEmitter:
         wanted = self._problem.row_inputs(self._sweep)
         inputs = {node: self._tile.row_value(node, cell, self._pattern) for node in wanted}
         streams = 1 if nest.outer_reduced else plan.streams
-        for stops in stretches(extent, plan.lanes, self._along, streams):
+        for stops in stretches(extent, plan.lanes, self._along, streams, longest):
             visits = [
                 self._visit(cell, *outer, stop, inputs) for outer in stretch for stop in stops
             ]
@@ -114,7 +132,8 @@ class _SweepEmitter:
     ) -> _Visit:
         nest, plan = self._nest, self._plan
         at = self._tile.at({**moves, plan.lane_axis: stop.start, nest.group_axis: cell.row})
-        slot = (step * (plan.tile * nest.cells_per_group) + cell.index) * nest.packs_along_lanes
+        cells = run_time(plan.tile * nest.cells_per_group)
+        slot = (step * cells + cell.index) * run_time(nest.packs_along_lanes)
         given = partial(self._given, inputs, slot + stop.step)
         pack = Pack(self._arithmetic, self._tile.arrays, self._pattern, at, given)
         return _Visit(pack, stop, slot + stop.step)

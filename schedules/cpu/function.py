@@ -9,9 +9,18 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
 from tbekit.descriptors.dtypes import itemsize
-from tbekit.descriptors.sizes import round_up
+from tbekit.descriptors.sizes import Size, most, round_up
 from tbekit.schedules.arithmetic import stored_as
-from tbekit.schedules.control import Expr, bind, loop, view
+from tbekit.schedules.control import (
+    Expr,
+    bind,
+    loop,
+    run_time,
+    size_parameters,
+    typed,
+    view,
+    with_parameters,
+)
 from tbekit.schedules.cpu.arithmetic import WRAPPING_FUNCTIONS
 from tbekit.schedules.cpu.emitter import emit_tile
 from tbekit.schedules.cpu.memory import Array
@@ -26,11 +35,12 @@ _MOST_STACK_BYTES = 32 * 1024
 
 @dataclass(frozen=True)
 class TaskFunction:
-    """function(first task, task count, private memory, *the problem's buffers)"""
+    """function(first task, task count, private memory, *the problem's buffers, *sizes)"""
 
     function: Any
-    tasks: int
-    private_bytes: int  # that each thread must supply
+    sizes: tuple[Size, ...]
+    tasks: Any
+    private_bytes: Any  # that each thread must supply
 
 
 class _WorkingArrays:
@@ -38,19 +48,20 @@ class _WorkingArrays:
         self._private = private
         self._stack_bytes = self.private_bytes = 0
 
-    def allocate(self, dtype: str, size: int) -> Array:
+    def allocate(self, dtype: str, size: Any) -> Array:
         nbytes = round_up(size * itemsize(dtype), 64)
-        if self._stack_bytes + nbytes <= _MOST_STACK_BYTES:
-            self._stack_bytes += nbytes
-            return Array(T.alloc_buffer((size,), dtype, align=64), dtype)
-        start = T.Bind(T.handle_add_byte_offset(self._private, self.private_bytes))
+        if self._stack_bytes + most(nbytes) <= _MOST_STACK_BYTES:
+            self._stack_bytes += most(nbytes)
+            return Array(T.alloc_buffer((most(size),), dtype, align=64), dtype)
+        offset = typed(run_time(self.private_bytes), "int64")
+        start = T.Bind(T.handle_add_byte_offset(self._private, offset))
         self.private_bytes += nbytes
         return Array(view(start, dtype), dtype)
 
 
 def task_function(name: str, step: Step, processor: Processor) -> TaskFunction:
     nest = Nest(step.problem, step.plan)
-    with IRBuilder() as builder, T.prim_func():
+    with IRBuilder() as builder, size_parameters() as sizes, T.prim_func():
         T.func_name(name)
         T.func_attr({"global_symbol": name, "tirx.noalias": True})
         first, count = (T.arg(label, tirx.Var(label, "int64")) for label in ("first", "count"))
@@ -61,7 +72,8 @@ def task_function(name: str, step: Step, processor: Processor) -> TaskFunction:
             for buffer, pointer in pointers.items()
         }
         with T.attr(0, "pragma_import_llvm", tvm.ir.StringImm(WRAPPING_FUNCTIONS)):
-            for task in loop(count if nest.tasks > 1 else 1):
-                number = bind(first + task) if nest.tasks > 1 else 0
+            for task in loop(count if nest.tasks != 1 else 1):
+                number = bind(first + task) if nest.tasks != 1 else 0
                 emit_tile(Tile(nest, processor, arrays, working.allocate, number))
-    return TaskFunction(builder.get(), nest.tasks, working.private_bytes)
+    function = with_parameters(builder.get(), sizes.values())
+    return TaskFunction(function, tuple(sizes), nest.tasks, working.private_bytes)

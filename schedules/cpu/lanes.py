@@ -3,14 +3,16 @@
 from collections.abc import Iterator
 
 from tbekit.descriptors.dtypes import itemsize
-from tbekit.descriptors.sizes import power_of_two_below
+from tbekit.descriptors.sizes import is_fixed, power_of_two_below, typical
 from tbekit.schedules.axes import select_axes
 from tbekit.schedules.cpu.packs import IN_STEP
 from tbekit.schedules.cpu.plan import LONG_BODY, CpuPlan, Nest
 from tbekit.schedules.cpu.processors import Processor
 from tbekit.schedules.cpu.rules import MOST_BLOCK, CpuRules
-from tbekit.schedules.nodes import Access, cost
-from tbekit.schedules.problem import Problem
+from tbekit.schedules.nodes import Access, cost, with_strides
+from tbekit.schedules.problem import Axis, Problem
+
+_MOST_INVARIANT_BLOCK = 16
 
 
 def widest_type(problem: Problem) -> int:
@@ -25,17 +27,36 @@ def widest_type(problem: Problem) -> int:
     return max((itemsize(node.dtype) for node in counted), default=4)
 
 
-def lane_layouts(problem: Problem, processor: Processor, rules: CpuRules) -> Iterator[Nest]:
+def best_layout(problem: Problem, processor: Processor, rules: CpuRules) -> Nest:
+    if rules.batch_invariant:
+        return _invariant_layout(problem, processor, rules)
+    orders = (problem, *_with_outer_block(problem))
+    layouts = [nest for order in orders for nest in _layouts(order, processor, rules)]
+    layouts.sort(key=lambda nest: instructions(nest.typical))
+    return layouts[min(rules.layout_rank, len(layouts) - 1)]
+
+
+def _invariant_layout(problem: Problem, processor: Processor, rules: CpuRules) -> Nest:
+    """Chosen from the reduced axes alone: a short row is a block, and otherwise there is none."""
+    last = problem.axes[-1]
+    short = is_fixed(last.extent) and last.extent <= _MOST_INVARIANT_BLOCK and not last.last_extent
+    in_block = short and problem.reduced == (len(problem.axes) - 1,)
+    if in_block and not problem.kept:
+        problem = problem.over((Axis(1, reduced=False), last), with_strides(lambda old: (1, *old)))
+    return list(_layouts(problem, processor, rules))[in_block]
+
+
+def _layouts(problem: Problem, processor: Processor, rules: CpuRules) -> Iterator[Nest]:
     """Every way to lay vectors along one axis, with the axes inside it unrolled."""
     full = processor.vector_bytes // widest_type(problem)
     if not problem.sweeps and any(cost(node) >= LONG_BODY for node in problem.nodes):
         full = min(IN_STEP * full, 64)  # with no tree to unroll, longer vectors fill the units
     for index in reversed(range(len(problem.axes))):
         axis, block = problem.axes[index], problem.axes[index + 1 :]
-        too_large = problem.count(range(index + 1, len(problem.axes))) > MOST_BLOCK
-        if too_large or any(inner.last_extent for inner in block):
+        points = problem.count(range(index + 1, len(problem.axes)))
+        if not is_fixed(points) or points > MOST_BLOCK or any(inner.last_extent for inner in block):
             return
-        lanes = min(full, power_of_two_below(min(axis.extents)))
+        lanes = min(full, power_of_two_below(typical(axis.shortest)))
         if axis.reduced:
             interleaved = bool(block) and lanes > 1 and not any(inner.reduced for inner in block)
             plan = CpuPlan("rows", index, lanes, interleaved, terms=rules.terms)
@@ -45,10 +66,11 @@ def lane_layouts(problem: Problem, processor: Processor, rules: CpuRules) -> Ite
             yield Nest(problem, plan)
 
 
-def with_outer_block(problem: Problem) -> Iterator[Problem]:
+def _with_outer_block(problem: Problem) -> Iterator[Problem]:
     """The problem with a short axis moved inside a contiguous one, where it is unrolled."""
     *outer, short, run = range(len(problem.axes)) if len(problem.axes) > 1 else (0, 0)
-    if not problem.reduced and short != run and problem.axes[short].extent <= MOST_BLOCK:
+    extent = problem.axes[short].extent
+    if not problem.reduced and short != run and is_fixed(extent) and extent <= MOST_BLOCK:
         yield select_axes(problem, [*outer, run, short])
 
 
@@ -56,12 +78,12 @@ def _grouped(nest: Nest, rules: CpuRules) -> Nest:
     """Grouping pays while rows are short, and its overlap must not repeat many of them."""
     problem = nest.problem
     loaded = sum(itemsize(load.attr.buffer.dtype) for load in problem.full_loads)
-    row_bytes = nest.cell_elements * max(1, loaded)
+    row_bytes, rows = max(1, typical(nest.cell_elements)) * max(1, loaded), typical(nest.rows)
     # Rows that are read once need not stay in cache, so more of them can go together.
     short_rows = rules.tile_bytes * (1 if len(problem.sweeps) > 1 else 2) // row_bytes
     small_code = 16 // min(4, nest.width)
     group = power_of_two_below(min(nest.plan.lanes, short_rows, small_code))
-    while group > nest.rows or -nest.rows % group > nest.rows // 8:
+    while group > 1 and (group > rows or -rows % group > rows // 8):
         group //= 2
     return nest.changed(group=group)
 
@@ -96,7 +118,7 @@ def _rearranging(access: Access, axis: int | None, lanes: int, block: int) -> fl
             # One vector in each run of real elements goes lane by lane.
             return (
                 2
-                + 4 * lanes / (guard.limit // lanes + 1)
+                + 4 * lanes / (typical(guard.limit) // lanes + 1)
                 + 2 * lanes * (access.address.strides[axis] > 1)
             )
     if access.address.strides[axis] in (0, 1):

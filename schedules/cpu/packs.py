@@ -6,9 +6,21 @@ from itertools import product
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from tbekit.descriptors.sizes import power_of_two_below
+from tbekit.descriptors.sizes import Extent, constant_part, power_of_two_below
 from tbekit.schedules.arithmetic import Values, stored_as
-from tbekit.schedules.control import Expr, Flag, Int, all_of, bind, keep, known, typed, when
+from tbekit.schedules.control import (
+    Expr,
+    Flag,
+    Int,
+    all_of,
+    bind,
+    keep,
+    known,
+    position,
+    run_time,
+    typed,
+    when,
+)
 from tbekit.schedules.cpu.arithmetic import VectorArithmetic
 from tbekit.schedules.cpu.memory import Array, Offsets
 from tbekit.schedules.cpu.shuffles import joined, pick
@@ -79,7 +91,7 @@ class Pack:
         if value is not None:
             return value
         if node.op == "index":
-            first = self._arithmetic.spread(typed(node.attr.at(self._at), node.dtype))
+            first = self._arithmetic.spread(typed(position(node.attr, self._at), node.dtype))
             steps = self._arithmetic.constants(self._pattern.offsets(node.attr)[vector], node.dtype)
             return keep(tirx.Add(first, steps))
         if node.op != "load":
@@ -128,7 +140,7 @@ class Pack:
                 array.scatter(base, [[offsets[vector][lane] for lane in lanes]], [piece])
 
     def _place(self, access: Access) -> tuple[Int, Offsets]:
-        return bind(access.address.at(self._at)), self._pattern.offsets(access.address)
+        return bind(position(access.address, self._at)), self._pattern.offsets(access.address)
 
     def _guarded_load(self, access: Access, vector: int) -> Expr:
         """Lanes in the padding are left as zeros."""
@@ -150,7 +162,10 @@ class Pack:
             pairs = zip(access.guards, steps, strict=True)
             farthest = ((guard, max(step[lane] for lane in lanes)) for guard, step in pairs)
             return all_of(
-                *(guard.position.at(self._at) < guard.limit - far for guard, far in farthest)
+                *(
+                    position(guard.position, self._at) < run_time(guard.limit - far)
+                    for guard, far in farthest
+                )
             )
 
         whole = real(range(count))
@@ -162,12 +177,13 @@ class Pack:
                     for _ in when(real(range(lane, lane + 1))):
                         yield range(lane, lane + 1)
 
-    def prefetch(self, access: Access, ahead: int) -> None:
+    def prefetch(self, access: Access, ahead: Extent) -> None:
         """Ask for the cache lines that this pack would touch `ahead` elements further on."""
         array, (base, offsets) = self._arrays[access.buffer], self._place(access)
         per_line = 64 // array.itemsize
-        for line in sorted({offset // per_line for vector in offsets for offset in vector}):
-            array.prefetch(base + (ahead + line * per_line))
+        lines = (o - constant_part(o) % per_line for vector in offsets for o in vector)
+        for line in dict.fromkeys(lines):
+            array.prefetch(base + run_time(ahead + line))
 
     def from_lane(self, axis: int, first: Int, vector: int, dtype: str) -> Expr:
         """Which lanes of a vector lie at least `first` steps along `axis`."""

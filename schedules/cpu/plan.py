@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from tbekit.descriptors.sizes import ceil_div
+from tbekit.descriptors.dtypes import itemsize
+from tbekit.descriptors.sizes import Flag, both, ceil_div, is_fixed, most, typical
 from tbekit.schedules.nodes import Node, cost
 from tbekit.schedules.problem import Problem, Sweep
 
@@ -15,17 +16,19 @@ LONG_BODY = 12
 
 @dataclass(frozen=True)
 class CpuPlan:
+    """In a dynamic kernel, `tile` and `threads` are worked out in each call."""
+
     strategy: str  # "rows": a vector's lanes lie in one row; "columns": each is a row of its own
     lane_axis: int  # the axes inside it form a block, which is unrolled
     lanes: int
     interleaved: bool = False  # vectors follow memory through the block instead of transposing it
     group: int = 1  # rows whose results fill one vector
-    tile: int = 1  # groups that go through each sweep together, as one task
+    tile: Any = 1  # groups that go through each sweep together, as one task
     terms: int = 8  # vectors that are combined in a tree before each update of a total
     stash: bool = False  # costly values are kept between sweeps instead of being redone
     prefetch: bool = False  # a costly sweep fetches the next tile
     streams: int = 1  # distant parts of a reduced axis that are read side by side
-    threads: int = 1  # the most that are worth waking
+    threads: Any = 1  # the most that are worth waking
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,19 @@ class Nest:
 
     def changed(self, **fields: Any) -> "Nest":
         return Nest(self.problem, replace(self.plan, **fields))
+
+    @cached_property
+    def typical(self) -> "Nest":
+        """The nest at the sizes that it is planned for."""
+        plan = replace(self.plan, tile=typical(self.plan.tile))
+        return self if self.problem.is_fixed else Nest(self.problem.resized(typical), plan)
+
+    @property
+    def fits(self) -> Flag:
+        """Whether its axes are as long as its vectors."""
+        along = self.problem.axes[self.plan.lane_axis].shortest
+        needs = (along, self.plan.lanes), (self.rows, self.plan.group)
+        return both(*(extent >= lanes for extent, lanes in needs if lanes > 1))
 
     @cached_property
     def block(self) -> tuple[int, ...]:
@@ -67,20 +83,20 @@ class Nest:
         return tuple(axis for axis in self.problem.kept if axis not in inner)
 
     @property
-    def rows(self) -> int:
+    def rows(self) -> Any:
         """The extent of the group axis."""
         return 1 if self.group_axis is None else self.problem.axes[self.group_axis].extent
 
     @property
-    def groups(self) -> int:
+    def groups(self) -> Any:
         return ceil_div(self.rows, self.plan.group)
 
     @property
-    def tiles(self) -> int:
+    def tiles(self) -> Any:
         return ceil_div(self.groups, self.plan.tile)
 
     @property
-    def tasks(self) -> int:
+    def tasks(self) -> Any:
         return self.tiles * self.problem.count(self.task_axes)
 
     @property
@@ -88,29 +104,34 @@ class Nest:
         return self.plan.group if self.plan.strategy == "rows" else 1
 
     @property
-    def packs_along_lanes(self) -> int:
+    def packs_along_lanes(self) -> Any:
         """The most packs that one cell needs to cover the lane axis."""
         if self.plan.strategy == "columns":
             return 1
-        return ceil_div(max(self.problem.axes[self.plan.lane_axis].extents), self.plan.lanes)
+        return ceil_div(self.problem.axes[self.plan.lane_axis].longest, self.plan.lanes)
 
     @property
-    def outer_steps(self) -> int:
-        return math.prod(max(self.problem.axes[axis].extents) for axis in self.outer_reduced)
+    def outer_steps(self) -> Any:
+        return math.prod(self.problem.axes[axis].longest for axis in self.outer_reduced)
 
     @property
-    def cell_elements(self) -> int:
-        packs = self.outer_steps * self.packs_along_lanes
-        return packs * self.plan.lanes * self.problem.count(self.block)
+    def cell_run(self) -> Any:
+        """The elements of a cell at one position on the outer reduced axes."""
+        return self.packs_along_lanes * self.plan.lanes * self.problem.count(self.block)
 
     @property
-    def tile_elements(self) -> int:
+    def cell_elements(self) -> Any:
+        return self.outer_steps * self.cell_run
+
+    @property
+    def tile_elements(self) -> Any:
         return self.plan.tile * self.cells_per_group * self.cell_elements
 
     def is_costly(self, node: Node) -> bool:
         if node.op != "load":
             return cost(node) > 1
-        return not self.plan.interleaved and node.attr.address.strides[self.plan.lane_axis] > 1
+        stride = node.attr.address.strides[self.plan.lane_axis]
+        return not self.plan.interleaved and stride not in (0, 1)
 
     @cached_property
     def reused(self) -> dict[Node, Sweep]:
@@ -122,6 +143,11 @@ class Nest:
                 if first.setdefault(node, sweep) is not sweep:
                     reused[node] = first[node]
         return reused
+
+    @property
+    def stashed_bytes(self) -> int:
+        """What a stash would hold for each element."""
+        return sum(itemsize(node.dtype) for node in self.reused)
 
     def computed(self, sweep: Sweep) -> list[Node]:
         """The element values that a sweep does not find stashed."""
@@ -139,10 +165,10 @@ class Nest:
         terms = self.plan.terms if self.work(sweep) < LONG_BODY else min(self.plan.terms, 8)
         # Each total should get `terms` terms, as far as the code stays small.
         packs = max(1, min(terms * self.width, 32) // block)
-        along = self.packs_along_lanes
-        if along * self.outer_steps <= 2 * packs:
-            return along, self.outer_steps
-        if along <= 2 * packs:
+        along, outer = self.packs_along_lanes, self.outer_steps
+        if is_fixed(along, outer) and along * outer <= 2 * packs:
+            return along, outer
+        if is_fixed(along) and along <= 2 * packs:
             return along, max(1, packs // along)
-        across = min(self.plan.streams, self.outer_steps, packs)
+        across = min(self.plan.streams, most(outer), packs)
         return packs // across, across

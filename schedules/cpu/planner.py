@@ -1,66 +1,111 @@
 """Picks a CPU plan from a problem's sizes and the processor."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
 from tbekit.descriptors.dtypes import itemsize
-from tbekit.descriptors.sizes import KIB, ceil_div, power_of_two_below
+from tbekit.descriptors.sizes import (
+    KIB,
+    Flag,
+    both,
+    ceil_div,
+    choose,
+    either,
+    largest,
+    most,
+    negated,
+    possibly,
+    power_of_two_below,
+    smallest,
+    typical,
+    within,
+)
 from tbekit.schedules.axes import cut_axis, halve_axis
-from tbekit.schedules.cpu.lanes import instructions, lane_layouts, widest_type, with_outer_block
+from tbekit.schedules.cpu.lanes import best_layout, instructions, widest_type
 from tbekit.schedules.cpu.plan import Nest
 from tbekit.schedules.cpu.processors import PROCESSORS, Processor
 from tbekit.schedules.cpu.rules import MOST_BLOCK, MOST_SPLITS, MOST_TREE_TERMS, CpuRules
+from tbekit.schedules.cpu.scenarios import attempts
 from tbekit.schedules.narrowing import narrow_indices, narrow_integer_sums
 from tbekit.schedules.problem import Problem
-from tbekit.schedules.program import Program, Step
+from tbekit.schedules.products import scale_products
+from tbekit.schedules.program import Branch, Step
 from tbekit.schedules.rewrites import compare_halves_as_integers, copy_halves_as_bits
+from tbekit.schedules.scenarios import Scenario
 from tbekit.schedules.splitting import axis_to_cut, split
 
 _MOST_THREADS = 256
 _PRIVATE_CACHES_BYTES = 1024 * KIB  # a smaller input does not wait for memory
 _LAST_CACHE_BYTES = 32 * KIB * KIB
+_INVARIANT_CHUNK = 32 * KIB  # elements: a thread's worth
 
 
-def plan_cpu(problem: Problem, arch: str, rules: CpuRules) -> Program:
+def plan_cpu(problem: Problem, arch: str, rules: CpuRules) -> Iterator[Branch]:
     processor = PROCESSORS[arch]
-    problem = copy_halves_as_bits(compare_halves_as_integers(problem))
+
+    def planned(part: Problem) -> Nest:
+        return _nest(_narrowed(part), processor, rules)
+
+    for scenario, splits in attempts(Scenario(problem), planned, rules):
+        if not possibly(scenario.when):
+            continue
+        nests, when, chunks = [planned(scenario.problem)], scenario.when, 1
+        if splits:
+            if not (shared := _shared_axis(nests[0], rules)):
+                continue
+            cut, axis, wanted = shared
+            nests = [_nest(part, processor, rules) for part in split(cut, [axis])]
+            when, chunks = both(when, wanted), cut.axes[axis].extent
+        nests = [_finished(nest, rules) for nest in nests]
+        steps = tuple(Step(nest.problem, nest.plan) for nest in nests)
+        yield Branch(steps, both(when, *(nest.fits for nest in nests)), chunks)
+
+
+def _narrowed(problem: Problem) -> Problem:
+    problem = copy_halves_as_bits(compare_halves_as_integers(scale_products(problem)))
     problem = narrow_indices(problem, "int32")
     # Beside wider values, narrow terms would have to be packed.
     only_bytes = all(itemsize(access.buffer.dtype) == 1 for access in problem.full_accesses)
-    problem = narrow_integer_sums(problem, "int16" if only_bytes else "int32", MOST_TREE_TERMS)
-    nests, splits = [_nest(problem, processor, rules)], 1
-    if shared := _shared_axis(nests[0], rules):
-        problem, axis = shared
-        nests = [_nest(part, processor, rules) for part in split(problem, [axis])]
-        splits = problem.axes[axis].extent
-    return Program("llvm", arch, tuple(_step(nest, rules) for nest in nests), splits)
+    return narrow_integer_sums(problem, "int16" if only_bytes else "int32", MOST_TREE_TERMS)
 
 
 def _nest(problem: Problem, processor: Processor, rules: CpuRules) -> Nest:
-    orders = (problem, *with_outer_block(problem))
-    layouts = sorted(
-        (n for p in orders for n in lane_layouts(p, processor, rules)), key=instructions
-    )
-    nest = layouts[min(rules.layout_rank, len(layouts) - 1)]
+    if rules.batch_invariant and len(problem.sweeps) > 1:
+        rules = replace(rules, terms=8)  # or the tree would depend on what is stashed
+    nest = best_layout(problem, processor, rules)
     nest = nest.changed(tile=_tile(nest, rules))
-    stash_bytes = sum(itemsize(node.dtype) for node in nest.reused) * nest.tile_elements
-    has_next_tile = nest.tasks > 1 and nest.group_axis is not None
+    least_stash = nest.stashed_bytes * nest.cells_per_group * nest.cell_elements
+    bounded = most(least_stash) <= rules.stash_bytes
+    has_next_tile = typical(nest.tasks) > 1 and nest.group_axis is not None
     return nest.changed(
-        stash=0 < stash_bytes <= rules.stash_bytes,
+        stash=bounded and bool(typical(_stashes(nest, rules))),
         prefetch=rules.prefetch and len(problem.sweeps) > 1 and has_next_tile,
     )
 
 
-def _step(nest: Nest, rules: CpuRules) -> Step:
+def _stashes(nest: Nest, rules: CpuRules) -> Flag:
+    return both(bool(nest.reused), nest.stashed_bytes * nest.tile_elements <= rules.stash_bytes)
+
+
+def _finished(nest: Nest, rules: CpuRules) -> Nest:
     problem, threads = nest.problem, _threads(nest, rules)
-    if len(problem.sweeps) == 1 and problem.traffic >= _PRIVATE_CACHES_BYTES:
-        nest = nest.changed(streams=_streams(nest, rules))
-        halvings = 2 if problem.traffic >= _LAST_CACHE_BYTES else 1
+    traffic = typical(problem.traffic)
+    if len(problem.sweeps) == 1 and rules.batch_invariant:
+        nest = nest.changed(streams=1 if nest.outer_reduced else _streams(nest.typical, rules))
+    elif len(problem.sweeps) == 1 and traffic >= _PRIVATE_CACHES_BYTES:
+        nest = nest.changed(streams=_streams(nest.typical, rules))
+        halvings = 2 if traffic >= _LAST_CACHE_BYTES else 1
         for _ in range(halvings if rules.halves and nest.plan.streams < rules.streams else 0):
-            if _can_halve(nest):
+            if _can_halve(nest.typical):
                 nest = Nest(halve_axis(nest.problem, problem.kept[0]), nest.changed(streams=1).plan)
-    return Step(nest.problem, nest.changed(threads=min(threads, nest.tasks)).plan)
+    return nest.changed(threads=smallest(threads, nest.tasks))
 
 
-def _threads(nest: Nest, rules: CpuRules) -> int:
-    return max(1, min(_MOST_THREADS, int(instructions(nest) // rules.instructions_per_thread)))
+def _threads(nest: Nest, rules: CpuRules) -> Any:
+    usual = nest.typical
+    elements = int(usual.problem.size * rules.instructions_per_thread / max(instructions(usual), 1))
+    return largest(1, smallest(_MOST_THREADS, nest.problem.size // max(elements, 1)))
 
 
 def _streams(nest: Nest, rules: CpuRules) -> int:
@@ -71,8 +116,8 @@ def _streams(nest: Nest, rules: CpuRules) -> int:
         return 1
     access = problem.full_accesses[0]
     reach = problem.axes[axis].extent * access.address.strides[axis] * itemsize(access.buffer.dtype)
-    most = rules.streams * (2 if nest.plan.strategy == "columns" else 1)
-    return power_of_two_below(min(most, reach // rules.stream_bytes))
+    streams = rules.streams * (2 if nest.plan.strategy == "columns" else 1)
+    return int(power_of_two_below(min(streams, reach // rules.stream_bytes)))
 
 
 def _can_halve(nest: Nest) -> bool:
@@ -85,50 +130,65 @@ def _can_halve(nest: Nest) -> bool:
     return even and long and problem.count(nest.block) <= MOST_BLOCK // 4
 
 
-def _tile(nest: Nest, rules: CpuRules) -> int:
+def _tile(nest: Nest, rules: CpuRules) -> Any:
     problem, revisits = nest.problem, len(nest.problem.sweeps) > 1
+    groups = largest(nest.groups, 1)
     if not revisits and not nest.outer_reduced:
         # A tile only spreads the cost of finding a task's coordinates.
-        small = bool(nest.task_axes) and nest.cells_per_group * nest.cell_elements <= 256
-        return ceil_div(nest.groups, ceil_div(nest.groups, 8)) if small else 1
+        small = bool(nest.task_axes) and typical(nest.cells_per_group * nest.cell_elements) <= 256
+        return within(ceil_div(groups, ceil_div(groups, 8)), 1, 8) if small else 1
     size = widest_type(problem)
-    group_run = nest.cells_per_group * nest.cell_elements // nest.outer_steps * size
+    group_run = nest.cells_per_group * nest.cell_run * size
     totals = nest.cells_per_group * nest.width * nest.plan.lanes * 2 * size
     tile = rules.totals_bytes // totals
     if revisits:
         cached = rules.tile_bytes // (group_run * nest.outer_steps)
         # Runs far apart should be longer still, while the tile fits the second cache.
-        longer = min(4 * rules.run_bytes // group_run, 16 * cached)
-        tile = min(tile, max(cached, longer, rules.run_bytes // group_run))
-    tiles = ceil_div(nest.groups, max(tile, 1))
+        longer = smallest(4 * rules.run_bytes // group_run, 16 * cached)
+        tile = smallest(tile, largest(cached, longer, rules.run_bytes // group_run))
+    tile = largest(tile, 1)
+    tiles = ceil_div(groups, tile)
     # Tiles are shared out evenly only if there are many, or a power of two of them.
-    others, wanted = problem.count(nest.task_axes), min(_threads(nest, rules), 8)
-    if tiles * others < 2 * wanted and wanted > 1:
-        splits_well = not revisits and problem.count(problem.reduced) >= 128
-        most = max(tiles, nest.groups * group_run // (rules.run_bytes * (8 if splits_well else 1)))
-        tiles = max(tiles, power_of_two_below(min(most, ceil_div(2 * wanted, others))))
-    return ceil_div(nest.groups, min(tiles, nest.groups))
+    others, wanted = problem.count(nest.task_axes), smallest(_threads(nest, rules), 8)
+    splits_well = both(not revisits, problem.count(problem.reduced) >= 128)
+    finest = largest(tiles, groups * group_run // (rules.run_bytes * choose(splits_well, 8, 1)))
+    more = largest(tiles, power_of_two_below(smallest(finest, ceil_div(2 * wanted, others))))
+    tiles = choose(both(tiles * others < 2 * wanted, wanted > 1), more, tiles)
+    return within(ceil_div(groups, smallest(tiles, groups)), 1, most(tile))
 
 
-def _shared_axis(nest: Nest, rules: CpuRules) -> tuple[Problem, int] | None:
-    """The problem with a reduced axis cut in chunks for threads, if rows alone are too few."""
-    problem, threads = nest.problem, min(MOST_SPLITS, _threads(nest, rules))
-    if len(problem.sweeps) > 1:
+def _chunks(nest: Nest, rules: CpuRules) -> Any:
+    """How many threads should share a row."""
+    problem, tasks = nest.problem, nest.tasks
+    row, revisits = problem.count(problem.reduced), len(problem.sweeps) > 1
+    if rules.batch_invariant:
+        chunks = power_of_two_below(smallest(MOST_SPLITS, row // _INVARIANT_CHUNK))
+        return choose(both(revisits, 4 * row <= rules.stash_bytes), 1, chunks)
+    threads = smallest(MOST_SPLITS, _threads(nest, rules))
+    if revisits:
         # Split sweeps wake the threads again, and redo what they could have stashed.
-        enough = threads < 4 or nest.tasks >= (2 if nest.plan.stash else 16)
+        enough = either(threads < 4, tasks >= choose(_stashes(nest, rules), 2, 16))
     else:
-        enough = nest.tasks >= min(threads, 16) or (nest.tasks % 2 == 0 and threads < 16)
-    candidates = [axis for axis in problem.reduced if axis <= nest.plan.lane_axis]
-    if enough or not candidates:
-        return None
+        enough = either(tasks >= smallest(threads, 16), both(tasks % 2 <= 0, threads < 16))
     # Each chunk leaves a partial result for every row, which must be small beside its input.
-    row = problem.count(problem.reduced)
-    most = max(row // 256, min(row // 32, 4 // nest.tasks))
-    chunks = power_of_two_below(min(ceil_div(threads, nest.tasks), most))
-    axis = axis_to_cut(problem, candidates, chunks)
+    affordable = largest(row // 256, smallest(row // 32, 4 // tasks))
+    chunks = power_of_two_below(smallest(ceil_div(threads, tasks), affordable))
+    return choose(negated(enough), chunks, 1)
+
+
+def _shared_axis(nest: Nest, rules: CpuRules) -> tuple[Problem, int, Flag] | None:
+    """The problem with a reduced axis cut in chunks for threads, and when that is wanted."""
+    problem, chunks = nest.problem, _chunks(nest, rules)
+    candidates = [axis for axis in problem.reduced if axis <= nest.plan.lane_axis]
+    if not (candidates and possibly(wanted := chunks > 1)):
+        return None
+    chunks = within(chunks, 2, MOST_SPLITS, usual=2)  # so that the merge suits any number
+    axis = axis_to_cut(nest.typical.problem, candidates, typical(chunks))
     extent = problem.axes[axis].extent
     least = nest.plan.lanes if axis == nest.plan.lane_axis else 1
     tree = least * nest.plan.terms
-    unit = tree if extent >= 16 * chunks * tree else least  # whole trees, if chunks stay even
-    chunk = ceil_div(extent, chunks * unit) * unit
-    return (cut_axis(problem, axis, chunk, least), axis) if extent >= chunk + least else None
+    unit = choose(extent >= 16 * chunks * tree, tree, least)  # whole trees, if chunks stay even
+    chunk = largest(ceil_div(extent, chunks * unit), 1) * unit
+    if not possibly(wanted := both(wanted, extent >= chunk + least)):
+        return None
+    return cut_axis(problem, axis, chunk, least), axis, wanted

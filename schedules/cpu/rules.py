@@ -27,3 +27,4 @@ class CpuRules:
     stream_bytes: int = 8 * KIB  # the least in each
     halves: bool = True  # the same for short rows, by taking distant ones together
     layout_rank: int = 0  # which lane layout to take, counted from the cheapest by estimate
+    batch_invariant: bool = False  # the order of a row's terms must not depend on the kept axes

@@ -67,10 +67,14 @@ def reduced_across(
         owners = [[(owners[i] + owners[i + half])[k] for k in orders[0]] for i in range(half)]
 
     [state], [owner] = rows, owners
+    # Within segments first, as above, so that a row's order is the same in a group of any size.
+    near = max(1, segment // count)
     while len(owner) > count:
-        share = len(owner) // count // 2
+        span = near if near > 1 else len(owner) // count
+        near, share = max(1, near // 2), span // 2
         places = [[lane for lane, o in enumerate(owner) if o == row] for row in range(count)]
-        pairs = sorted((own[k], own[k + share]) for own in places for k in range(share))
+        firsts = [k for k in range(len(owner) // count) if k % span < share]
+        pairs = sorted((own[k], own[k + share]) for own in places for k in firsts)
         orders = [[pair[side] for pair in pairs] for side in (0, 1)]
         state, owner = halved([state], orders), [owner[lane] for lane in orders[0]]
     if count == 1:

@@ -16,28 +16,34 @@ class Stop:
     repeats: Int = 0  # how many leading lanes the stop before it has covered
 
 
-def stretches(extent: Int, width: int, unroll: int, streams: int) -> Iterator[list[Stop]]:
-    """Cover an axis with stops `width` wide, in runs of up to `unroll`. The extent is >= width.
+def stretches(
+    extent: Int, width: int, unroll: int, streams: int, longest: int
+) -> Iterator[list[Stop]]:
+    """Cover an axis with stops `width` wide, in runs of up to `unroll`.
 
-    A full run takes its stops from `streams` distant parts of the axis.
+    The extent is from `width` to `longest`. A full run takes its stops from `streams` distant parts
+    of the axis.
     """
 
     def run(first: Int, count: int) -> list[Stop]:
         return [Stop(first + k, bind((first + k) * width)) for k in range(count)]
 
-    whole = div(extent, width)
-    runs = div(whole, unroll)
+    whole, left = div(extent, width), mod(extent, width)
+    runs, spare = div(whole, unroll), mod(whole, unroll)
+    # What no full run takes comes first, in runs of 1, 2, 4, ..., which add up like one tree.
+    for level in range(0 if known(extent) else min(unroll - 1, longest // width).bit_length()):
+        for _ in when((spare & 1 << level) > 0):
+            yield run(bind(spare & (1 << level) - 1), 1 << level)
+    first = 0 if known(extent) else spare
     streams = math.gcd(streams, unroll)
     each = unroll // streams
-    for index in loop(runs):
-        yield [s for k in range(streams) for s in run(bind((k * runs + index) * each), each)]
-    left = mod(extent, width)
+    for index in loop(runs if longest // width >= unroll else 0):
+        yield [
+            s for k in range(streams) for s in run(bind(first + (k * runs + index) * each), each)
+        ]
     tail = [Stop(whole, extent - width, width - left)]
-    if known(extent):
-        if rest := run(runs * unroll, whole % unroll) + (tail if left else []):
-            yield rest
-        return
-    for index in loop(mod(whole, unroll)):
-        yield run(bind(runs * unroll + index), 1)
-    for _ in when(left > 0):
-        yield tail
+    if not known(extent):
+        for _ in when(left > 0):
+            yield tail
+    elif rest := run(runs * unroll, spare) + (tail if left else []):
+        yield rest

@@ -7,9 +7,10 @@ an array is touched. Rows that repeat are stored twice; terms that repeat are ma
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from tbekit.schedules import nodes
-from tbekit.schedules.control import Expr, Int, bind, digits, loop, minimum
+from tbekit.schedules.control import Expr, Int, bind, digits, loop, minimum, run_time
 from tbekit.schedules.cpu.arithmetic import VectorArithmetic
 from tbekit.schedules.cpu.memory import Array
 from tbekit.schedules.cpu.packs import Pack, Pattern
@@ -37,17 +38,18 @@ class Tile:
         nest: Nest,
         processor: Processor,
         arrays: Mapping[Buffer, Array],
-        allocate: Callable[[str, int], Array],
+        allocate: Callable[[str, Any], Array],
         task: Int,
     ) -> None:
         self.nest, self.processor, self.arrays, self.allocate = nest, processor, arrays, allocate
         problem, plan = nest.problem, nest.plan
-        *outer, tile = digits(task, [*(problem.axes[a].extent for a in nest.task_axes), nest.tiles])
+        extents = [*(problem.axes[axis].extent for axis in nest.task_axes), nest.tiles]
+        *outer, tile = digits(task, list(map(run_time, extents)))
         self._origin: Moves = dict(zip(nest.task_axes, outer, strict=True))
-        self._first_group = bind(tile * plan.tile)
-        self._groups = plan.tile
+        self._groups = run_time(plan.tile)
+        self._first_group = bind(tile * self._groups)
         if nest.groups % plan.tile:
-            self._groups = minimum(plan.tile, nest.groups - self._first_group)
+            self._groups = minimum(self._groups, run_time(nest.groups) - self._first_group)
         self._pattern = Pattern(problem, nest.group_axis, plan.group, nest.kept_block, False)
         self._saved: dict[Node, Array] = {}  # each as [group][point of the kept block][row]
         strides, stride = [0] * len(problem.axes), plan.group
@@ -114,4 +116,4 @@ class Tile:
     def _group_start(self, group: Int) -> Int:
         rows, size = self.nest.rows, self.nest.plan.group
         start = bind((self._first_group + group) * size)
-        return minimum(start, rows - size) if rows % size else start
+        return minimum(start, run_time(rows - size)) if rows % size else start

@@ -1,9 +1,10 @@
 """The running totals of one reduction, for all the cells of a tile."""
 
 from collections.abc import Callable
+from typing import Any
 
 from tbekit.descriptors.dtypes import itemsize
-from tbekit.schedules.control import Int, loop
+from tbekit.schedules.control import Int, loop, run_time
 from tbekit.schedules.cpu.arithmetic import VectorArithmetic
 from tbekit.schedules.cpu.memory import Array
 from tbekit.schedules.cpu.plan import Nest
@@ -20,14 +21,14 @@ class Totals:
         fold: Fold,
         nest: Nest,
         processor: Processor,
-        allocate: Callable[[str, int], Array],
+        allocate: Callable[[str, Any], Array],
         revisited: bool,
     ) -> None:
         self.fold, self._nest, self._processor, self._revisited = fold, nest, processor, revisited
         self._types = fold.total_types if revisited else fold.result_types
         cells = nest.plan.tile * nest.cells_per_group
         self._arrays = [allocate(t, cells * nest.width * nest.plan.lanes) for t in self._types]
-        for vector in loop(cells * nest.width if revisited else 0):
+        for vector in loop(run_time(cells * nest.width) if revisited else 0):
             self.write(0, vector, fold.identity(self._types))
 
     def read(self, cell: Int, point: int) -> State:

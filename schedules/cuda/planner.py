@@ -1,5 +1,6 @@
 """Picks the kernels for a problem: one, or several that meet in scratch memory."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from tbekit.descriptors.sizes import KIB, ceil_div
@@ -11,7 +12,8 @@ from tbekit.schedules.cuda.rules import REGISTERS, CudaRules, Situation
 from tbekit.schedules.cuda.staged import slab_bytes, staged_plan, suits_staging
 from tbekit.schedules.narrowing import narrow_indices, narrow_integer_sums
 from tbekit.schedules.problem import Problem
-from tbekit.schedules.program import Program, Step
+from tbekit.schedules.products import scale_products
+from tbekit.schedules.program import Branch, Step
 from tbekit.schedules.splitting import axis_to_cut, split
 
 MOST_TREE_TERMS = 1024
@@ -19,13 +21,15 @@ MOST_TREE_TERMS = 1024
 _LEAST_SPLIT_TRAFFIC = 2048 * KIB
 
 
-def plan_cuda(problem: Problem, arch: str, rules: CudaRules) -> Program:
-    problem = narrow_integer_sums(narrow_indices(problem, "int32"), "int32", MOST_TREE_TERMS)
+def plan_cuda(problem: Problem, arch: str, rules: CudaRules) -> Iterator[Branch]:
+    problem = narrow_integer_sums(
+        narrow_indices(scale_products(problem), "int32"), "int32", MOST_TREE_TERMS
+    )
     case = Situation(problem, card_of(arch), rules)
     problem, shared = _shared_axes(case)
     parts = split(problem, shared) if shared else [problem]
     steps = tuple(Step(part, _plan(replace(case, problem=part))) for part in parts)
-    return Program("cuda", arch, steps, splits=problem.count(shared))
+    yield Branch(steps, splits=problem.count(shared))
 
 
 def _plan(case: Situation) -> CudaPlan:

@@ -34,6 +34,7 @@ class CudaRules:
     staged_run_bytes: int = 128  # longer misaligned runs are peeled, or read in narrow loads
     staged_bytes: int = 8 * KIB  # of shared memory for each block
     period_rows: int = 64  # below this many, merging odd rows into aligned ones does not pay
+    batch_invariant: bool = False  # the order of a row's terms must not depend on the kept axes
 
 
 @dataclass(frozen=True)

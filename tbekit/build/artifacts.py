@@ -11,10 +11,11 @@ import tvm
 from tvm import te
 
 from tbekit import tuning
-from tbekit.build.entry import Argument, Call
+from tbekit.build.calls import Argument, Call
 from tbekit.build.targets import compile_program, lower_program
 from tbekit.config import current_config
 from tbekit.descriptors.tensors import TensorSpec
+from tbekit.errors import TbeError
 from tbekit.runtime import hardware, store
 from tbekit.runtime.artifact import Artifact, Variant
 from tbekit.runtime.kernel import Kernel
@@ -46,6 +47,10 @@ def build(
 ) -> Kernel:
     """Compile for each architecture of the schedule, and store the result under `name`."""
     config, arguments = current_config(), _arguments(schedule, inputs, outputs)
+    if config.tune and (config.batch_invariant or any(s.is_dynamic for s in inputs.values())):
+        raise TbeError(
+            "tune=True needs fixed shapes, and would undo batch_invariant=True; use tune=False"
+        )
     specs = tuple(inputs.values()), tuple(outputs.values())
     blank = Artifact(name, *specs, call, (), _digest(schedule, arguments))
 
@@ -85,6 +90,7 @@ def _distinct(replanned: Callable[[Changes], Program], target: str) -> dict[str,
 def _digest(schedule: Schedule, arguments: Sequence[Argument]) -> str:
     """Equal for graphs that compute the same from the same arguments, on any target."""
     facts: list[Any] = [argument.buffer for argument in arguments]
+    facts += ["batch invariant"] * schedule.batch_invariant
     for problem in schedule.problems:
         numbers = {value: number for number, value in enumerate(problem.nodes)}
         facts += [(n.op, n.dtype, [numbers[arg] for arg in n.args], n.attr) for n in problem.nodes]

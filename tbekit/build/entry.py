@@ -1,7 +1,6 @@
 """The exported function of a kernel: it checks its tensors, then starts the work."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
@@ -11,48 +10,32 @@ from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
+from tbekit.build.calls import Argument, Call
+from tbekit.build.host_sizes import HostSizes
 from tbekit.descriptors.dtypes import itemsize
-from tbekit.descriptors.sizes import round_up
+from tbekit.descriptors.sizes import MAX_ELEMENTS, largest
 from tbekit.descriptors.tensors import TensorSpec
-from tbekit.schedules.control import Expr, bind, equal, view, when
-from tbekit.schedules.nodes import Buffer
-from tbekit.schedules.program import Program
+from tbekit.schedules.control import (
+    Expr,
+    Variable,
+    all_of,
+    bind,
+    equal,
+    keep,
+    loop,
+    typed,
+    view,
+    when,
+)
 
 # TVM's numbers for the fields of a DLTensor and of a tvm-ffi argument.
 _DATA, _SHAPE, _STRIDES, _RANK, _TYPE_CODE, _TYPE_BITS, _TYPE_LANES, _BYTE_OFFSET = range(1, 9)
 _DEVICE_ID, _DEVICE_TYPE, _ARGUMENT_KIND, _ARGUMENT_VALUE = 9, 10, 13, 15
-_BARE_TENSOR, _TENSOR_OBJECT, _OBJECT_HEADER_BYTES = 7, 70, 24
+_INTEGER, _BARE_TENSOR, _TENSOR_OBJECT, _OBJECT_HEADER_BYTES = 1, 7, 70, 24
 _DEVICE_TYPES = {"llvm": 1, "cuda": 2}
 _ALIGNMENTS = {"llvm": 1, "cuda": 16}
-# A call is an array of addresses: these for the launcher's own use, then one for each tensor.
-_SCRATCH_SLOT, _LAUNCHER_SLOTS = 0, 3
 
-
-@dataclass(frozen=True)
-class Argument:
-    spec: TensorSpec
-    buffer: Buffer | None  # None if the graph never reads it
-    is_output: bool
-
-
-class Call:
-    """Where the buffers of a program are found, given the array that describes one call."""
-
-    def __init__(self, program: Program, arguments: Sequence[Argument]) -> None:
-        self.program = program
-        self.arguments = [argument for argument in arguments if argument.spec.size]
-        self._places: dict[Buffer | None, tuple[int, int]] = {
-            argument.buffer: (slot, 0)
-            for slot, argument in enumerate(self.arguments, _LAUNCHER_SLOTS)
-        }
-        self.scratch_bytes = 0
-        for buffer in program.scratch:
-            self._places[buffer] = _SCRATCH_SLOT, self.scratch_bytes
-            self.scratch_bytes += round_up(buffer.size * itemsize(buffer.dtype), 256)
-
-    def address(self, call: Expr, buffer: Buffer) -> Expr:
-        slot, offset = self._places[buffer]
-        return bind(view(call, "int64")[slot] + offset)
+Require = Callable[..., None]  # refuses the call unless all its conditions hold
 
 
 def extern(name: str, *args: Any) -> None:
@@ -90,7 +73,7 @@ def entry_functions(call: Call) -> dict[str, Any]:
 
 
 def _run(call: Call, args: Expr, count: Expr, bfloat16_as: str) -> None:
-    target, arguments = call.program.target, call.arguments
+    target, arguments, dimensions = call.program.target, call.arguments, call.dimensions
     signature = ", ".join(f"{a.spec.dtype}{list(a.spec.shape)}" for a in arguments)
 
     def require(*conditions: Expr) -> None:
@@ -98,20 +81,32 @@ def _run(call: Call, args: Expr, count: Expr, bfloat16_as: str) -> None:
             extern("tbekit_refuse", tvm.ir.StringImm(refusal))
 
     refusal = f"this {target} kernel takes contiguous, separate tensors on one device: {signature}"
-    require(equal(count, len(arguments)))
-    slots = T.alloc_buffer((_LAUNCHER_SLOTS + len(arguments),), "int64")
-    devices = []
+    # A caller that gives the dimensions first may give its tensors in any shape.
+    first = bind(count - len(arguments))
+    require(tirx.Or(equal(first, 0), equal(first, len(dimensions))))
+    tensors = [
+        _typed_tensor(args, first + place, argument.spec.dtype, bfloat16_as, require)
+        for place, argument in enumerate(arguments)
+    ]
+    slots = T.Bind(T.address_of(T.alloc_buffer((call.length,), "int64")[0]))
+    for _ in when(equal(first, 0)):
+        _read_shapes(call, slots, tensors, require)
+    for _ in when(bool(dimensions) and first > 0):
+        for place, dimension in enumerate(dimensions):
+            require(equal(T.tvm_struct_get(args, place, _ARGUMENT_KIND, "int32"), _INTEGER))
+            call.set(slots, dimension, T.tvm_struct_get(args, place, _ARGUMENT_VALUE, "int64"))
+    sizes = call.sizes(slots)
+    for dimension in dimensions:
+        size = sizes(dimension.size)
+        require(size >= typed(dimension.low, "int64"), size <= typed(dimension.most, "int64"))
+
+    devices = [bind(T.tvm_struct_get(tensor, 0, _DEVICE_ID, "int32")) for tensor in tensors]
     spans: list[tuple[Argument, Expr, Expr]] = []
-    for place, argument in enumerate(arguments):
-        spec = argument.spec
-        tensor = _checked_tensor(args, place, spec, bfloat16_as, require)
-        start = tirx.reinterpret("int64", T.tvm_struct_get(tensor, 0, _DATA, "handle"))
-        start = bind(start + T.tvm_struct_get(tensor, 0, _BYTE_OFFSET, "uint64").astype("int64"))
-        devices.append(bind(T.tvm_struct_get(tensor, 0, _DEVICE_ID, "int32")))
-        end = start + tirx.const(spec.nbytes, "int64")
+    for argument, tensor, device in zip(arguments, tensors, devices, strict=True):
+        start, end = _checked_span(tensor, argument.spec, sizes, require)
         require(
             equal(T.tvm_struct_get(tensor, 0, _DEVICE_TYPE, "int32"), _DEVICE_TYPES[target]),
-            equal(devices[-1], devices[0]),
+            equal(device, devices[0]),
             equal(start & (_ALIGNMENTS[target] - 1), 0),
             *(
                 tirx.Or(end <= other_start, other_end <= start)
@@ -120,38 +115,63 @@ def _run(call: Call, args: Expr, count: Expr, bfloat16_as: str) -> None:
             ),
         )
         spans.append((argument, start, end))
-        T.buffer_store(slots, start, [_LAUNCHER_SLOTS + place])
+        call.set(slots, argument.buffer, start)
     if call.program.steps:
-        extern(
-            "tbekit_call", T.address_of(slots[0]), devices[0].astype("int64"), call.scratch_bytes
-        )
+        extern("tbekit_call", slots, devices[0].astype("int64"), call.choose_branches(slots))
 
 
-def _checked_tensor(
-    args: Expr, place: int, spec: TensorSpec, bfloat16_as: str, require: Callable[..., None]
-) -> Expr:
+def _typed_tensor(args: Expr, place: Expr, name: str, bfloat16_as: str, require: Require) -> Expr:
     kind = bind(T.tvm_struct_get(args, place, _ARGUMENT_KIND, "int32"))
     require(tirx.Or(equal(kind, _BARE_TENSOR), equal(kind, _TENSOR_OBJECT)))
     header = tirx.Select(equal(kind, _TENSOR_OBJECT), _OBJECT_HEADER_BYTES, 0)
     tensor = T.tvm_struct_get(args, place, _ARGUMENT_VALUE, "handle")
     tensor = T.Bind(T.handle_add_byte_offset(tensor, header))
-    dtype = tvm_ffi.dtype(bfloat16_as if spec.dtype == "bfloat16" else spec.dtype)
+    dtype = tvm_ffi.dtype(bfloat16_as if name == "bfloat16" else name)
     require(
-        equal(T.tvm_struct_get(tensor, 0, _RANK, "int32"), len(spec.shape)),
         equal(T.tvm_struct_get(tensor, 0, _TYPE_CODE, "uint8"), dtype.type_code),
         equal(T.tvm_struct_get(tensor, 0, _TYPE_BITS, "uint8"), dtype.bits),
         equal(T.tvm_struct_get(tensor, 0, _TYPE_LANES, "uint16"), 1),
     )
-    shape, strides = (T.Bind(T.tvm_struct_get(tensor, 0, f, "handle")) for f in (_SHAPE, _STRIDES))
-    sizes, steps, stride = [], [], 1
-    shape_view, strides_view = view(shape, "int64"), view(strides, "int64")
-    for axis, extent in reversed(list(enumerate(spec.shape))):
-        sizes.append(equal(shape_view[axis], tirx.const(extent, "int64")))
-        if extent > 1:
-            steps.append(equal(strides_view[axis], tirx.const(stride, "int64")))
-        stride *= extent
-    if sizes:
-        require(*sizes)
-    for _ in when(bool(steps) and tirx.Not(T.isnullptr(strides))):
-        require(*steps)
     return tensor
+
+
+def _numbers(tensor: Expr, field: int) -> Any:
+    return view(T.Bind(T.tvm_struct_get(tensor, 0, field, "handle")), "int64")
+
+
+def _read_shapes(call: Call, slots: Expr, tensors: Sequence[Expr], require: Require) -> None:
+    """Take each dimension from where it first appears, and check all shapes."""
+    entries = []
+    for argument, tensor in zip(call.arguments, tensors, strict=True):
+        require(equal(T.tvm_struct_get(tensor, 0, _RANK, "int32"), len(argument.spec.shape)))
+        shape = _numbers(tensor, _SHAPE)
+        entries += [(extent, shape[axis]) for axis, extent in enumerate(argument.spec.shape)]
+    for dimension in call.dimensions:
+        # One that no shape shows is out of every range.
+        call.set(slots, dimension, dict(reversed(entries)).get(dimension.size, -1))
+    sizes = call.sizes(slots)
+    for extent, entry in entries:
+        require(equal(entry, typed(sizes(extent), "int64")))
+
+
+def _checked_span(
+    tensor: Expr, spec: TensorSpec, sizes: HostSizes, require: Require
+) -> tuple[Expr, Expr]:
+    """The addresses at which a contiguous tensor starts and ends. Both are 0 if it is empty."""
+    if spec.is_dynamic:  # in floats, which cannot wrap round
+        extents = (typed(sizes(largest(n, 1)), "int64").astype("float64") for n in spec.shape)
+        require(reduce(tirx.Mul, extents) <= tirx.const(MAX_ELEMENTS, "float64"))
+    size, elements = keep(typed(sizes(spec.size), "int64")), Variable(typed(1, "int64"))
+    rank = bind(T.tvm_struct_get(tensor, 0, _RANK, "int32"))
+    shape, strides = _numbers(tensor, _SHAPE), _numbers(tensor, _STRIDES)
+    has_strides = tirx.Not(T.isnullptr(T.tvm_struct_get(tensor, 0, _STRIDES, "handle")))
+    for inner in loop(rank, "int32"):
+        axis = bind(rank - 1 - inner)
+        for _ in when(all_of(has_strides, size > 0, shape[axis] > 1)):
+            require(equal(strides[axis], elements.get()))
+        elements.set(elements.get() * shape[axis])
+    require(equal(elements.get(), size))
+    start = tirx.reinterpret("int64", T.tvm_struct_get(tensor, 0, _DATA, "handle"))
+    start += T.tvm_struct_get(tensor, 0, _BYTE_OFFSET, "uint64").astype("int64")
+    start = keep(tirx.Select(size > 0, start, typed(0, "int64")))
+    return start, start + size * itemsize(spec.dtype)

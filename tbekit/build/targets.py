@@ -10,8 +10,10 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from tbekit.build import toolchain
-from tbekit.build.entry import Call, entry_functions, extern, function
-from tbekit.schedules.control import Expr, equal, when
+from tbekit.build.calls import Call
+from tbekit.build.entry import entry_functions, extern, function
+from tbekit.descriptors.sizes import most
+from tbekit.schedules.control import Expr, equal, typed, when
 from tbekit.schedules.cpu.function import task_function
 from tbekit.schedules.cpu.processors import PROCESSORS, Processor
 from tbekit.schedules.cuda.function import INTRINSICS, kernel_function
@@ -41,16 +43,18 @@ def _lower_llvm(call: Call) -> tuple[Functions, Functions]:
     nests = [task_function(f"step{index}", step, processor) for index, step in enumerate(steps)]
 
     def start_steps(slots: Expr) -> None:
-        for index, (step, nest) in enumerate(zip(steps, nests, strict=True)):
-            sizes = nest.tasks, step.plan.threads, nest.private_bytes
-            extern("tbekit_share", slots, index, *sizes)
+        for index, step in call.chosen_steps(slots):
+            work = nests[index].tasks, step.plan.threads, nests[index].private_bytes
+            extern("tbekit_share", slots, index, *map(call.sizes(slots), work))
 
     def run_tasks(slots: Expr, chosen: Expr, first: Expr, count: Expr, private: Expr) -> None:
         for index, step in enumerate(steps):
             for _ in when(equal(chosen, index)):
                 addresses = (call.address(slots, buffer) for buffer in step.problem.buffers)
                 pointers = [tirx.reinterpret("handle", address) for address in addresses]
-                T.evaluate(T.call_extern("void", f"step{index}", first, count, private, *pointers))
+                sizes = [typed(n, "int64") for n in map(call.sizes(slots), nests[index].sizes)]
+                arguments = first, count, private, *pointers, *sizes
+                T.evaluate(T.call_extern("void", f"step{index}", *arguments))
 
     numbers = dict.fromkeys(("step", "first", "count"), "int64")
     return {f"step{index}": nest.function for index, nest in enumerate(nests)}, {
@@ -66,7 +70,8 @@ def _lower_cuda(call: Call) -> tuple[Functions, Functions]:
     kernels = [kernel_function(f"step{index}", call.program, index) for index in range(len(steps))]
 
     def start_steps(slots: Expr) -> None:
-        for index, (step, kernel) in enumerate(zip(steps, kernels, strict=True)):
+        for index, step in call.chosen_steps(slots):
+            kernel = kernels[index]
             buffers = step.problem.buffers
             addresses = T.alloc_buffer((len(buffers),), "int64")
             for place, buffer in enumerate(buffers):
@@ -97,7 +102,7 @@ def _compile_llvm(lowered: Lowered) -> tuple[str, bytes]:
     processor = PROCESSORS[program.arch]
     compiler = toolchain.c_compiler(processor.family)
     module = _generate(lowered.steps | lowered.host, processor.llvm_target)
-    flags = ("-fopenmp",) if any(step.plan.threads > 1 for step in program.steps) else ()
+    flags = ("-fopenmp",) if any(most(step.plan.threads) > 1 for step in program.steps) else ()
     binary = toolchain.link(compiler, "launch_cpu.c", flags, {"kernel.o": _object_file(module)})
     # The metadata holds addresses in this process, and would differ from build to build.
     return re.sub(r"(?m)^!\d+ = .*\n", "", str(module.inspect_source("ll"))), binary

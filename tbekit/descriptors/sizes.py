@@ -156,6 +156,10 @@ def terms_of(extent: Extent) -> Mapping[Factors, int]:
     return extent.terms if isinstance(extent, Size) else {(): operator.index(extent)}
 
 
+def constant_part(extent: Extent) -> int:
+    return terms_of(extent).get((), 0)
+
+
 def atoms_of(extent: Extent) -> Iterator[Atom]:
     return (atom for factors in terms_of(extent) for atom in factors)
 
