@@ -1,0 +1,225 @@
+"""What `tbekit.torch` needs beyond TBE's operators: gradients by PyTorch's rules, and a layer norm
+whose parameters are optional.
+
+The inputs of an operator have one rank. Those with a value for each row have 1 on the reduced axes,
+and those with a value for each place in a row have 1 on the others.
+"""
+
+import math
+from collections.abc import Callable, Collection
+from typing import Any
+
+from tvm import te, tirx
+
+from tbekit.descriptors import dtypes
+from tbekit.descriptors.tensors import TensorSpec
+from tbekit.dsl.numbers import widened
+from tbekit.dsl.stages import Axes, Expr, cast, elementwise, extents, like, product, reduce
+from tbekit.ops.entry import Operator, Statement
+from tbekit.ops.moments import layer_norm_compute
+from tbekit.ops.operands import Input, Output, agree, placeholders
+from tbekit.schedules.tensors import dtype_of, shape_of
+
+
+def _inputs(allowed: Collection[str] = dtypes.FLOATS, /, **fields: Any) -> dict[str, Input]:
+    """The inputs that are given, in the kernel's order."""
+    inputs = {name: Input(f, name, allowed) for name, f in fields.items() if f is not None}
+    for each in inputs.values():
+        each.require_plain()
+    agree(*inputs.values(), broadcasts=True)
+    return inputs
+
+
+def _stored(result: te.Tensor, fields: Any, name: str) -> dict[te.Tensor, TensorSpec]:
+    spec = TensorSpec.plain(shape_of(result), dtype_of(result))
+    return Output.floating(fields, name, spec.dtype).described(result, spec)
+
+
+def _gradient(
+    compute: Callable[..., te.Tensor], grad_x: Any, axes: Any, **fields: Any
+) -> Statement:
+    """`compute` takes the inputs, x first, in the type that they are computed in, then the axes."""
+    inputs = _inputs(**fields)
+    wide = inputs["grad"].spec.dtype
+    tensors = (widened(each.tensor, wide) for each in inputs.values())
+    result = compute(*tensors, inputs["x"].physical_axes(axes, "axes"))
+    return Statement(placeholders(*inputs.values()), _stored(result, grad_x, "grad_x"))
+
+
+def _where(condition: Expr, value: Expr) -> Expr:
+    return tirx.Select(condition, value, like(value, 0))
+
+
+def _is_zero(value: Expr) -> Expr:
+    return tirx.EQ(value, like(value, 0))
+
+
+def _sign(value: Expr) -> Expr:
+    zero, one = like(value, 0), like(value, 1)
+    return tirx.Select(value > zero, one, _where(value < zero, like(value, -1)))
+
+
+def _count(flag: Callable[..., Expr], axes: Axes, *tensors: te.Tensor) -> te.Tensor:
+    ones = elementwise(lambda *values: _where(flag(*values), like(values[0], 1)), *tensors)
+    return reduce(te.sum, ones, axes, keepdims=True)
+
+
+def _shared_among_ties(
+    x: te.Tensor, y: te.Tensor, grad: te.Tensor, axes: Axes, nan_ties: bool
+) -> te.Tensor:
+    def ties(value: Expr, extreme: Expr) -> Expr:
+        equal = tirx.EQ(value, extreme)
+        return tirx.Or(equal, tirx.isnan(value)) if nan_ties else equal
+
+    share = elementwise(tirx.Div, grad, _count(ties, axes, x, y))
+    # A product, so that a row with no tie is NaN throughout.
+    return elementwise(lambda v, top, s: _where(ties(v, top), like(v, 1)) * s, x, y, share)
+
+
+@Operator
+def extreme_grad(
+    x: Any, y: Any, grad: Any, grad_x: Any, axes: Any, nan_ties: bool, kernel_name: str
+) -> Statement:
+    """grad, shared evenly by the elements equal to y, which is their maximum or minimum."""
+
+    def compute(x: te.Tensor, y: te.Tensor, grad: te.Tensor, axes: Axes) -> te.Tensor:
+        return _shared_among_ties(x, y, grad, axes, nan_ties)
+
+    return _gradient(compute, grad_x, axes, x=x, y=y, grad=grad)
+
+
+@Operator
+def index_grad(places: Any, index: Any, grad: Any, grad_x: Any, kernel_name: str) -> Statement:
+    """grad where `places`, which counts along the reduced axis, equals the row's index."""
+    inputs = _inputs(dtypes.NUMBERS, places=places, index=index, grad=grad)
+    counted, chosen, value = (each.tensor for each in inputs.values())
+    shape = [b if a == 1 else a for a, b in zip(shape_of(counted), shape_of(value), strict=True)]
+    whole = te.compute(extents(shape), lambda *_: tirx.const(0, "int32"))
+    result = elementwise(
+        lambda _, place, i, g: _where(tirx.EQ(place, i.astype(dtype_of(place))), g),
+        whole,
+        counted,
+        chosen,
+        widened(value),
+    )
+    return Statement(placeholders(*inputs.values()), _stored(result, grad_x, "grad_x"))
+
+
+@Operator
+def log_sum_exp_grad(
+    x: Any, y: Any, grad: Any, grad_x: Any, axes: Any, kernel_name: str
+) -> Statement:
+    """grad * exp(x - y), where y is the log-sum-exp of x."""
+
+    def compute(x: te.Tensor, y: te.Tensor, grad: te.Tensor, _: Axes) -> te.Tensor:
+        return elementwise(lambda v, total, g: g * te.exp(v - total), x, y, grad)
+
+    return _gradient(compute, grad_x, axes, x=x, y=y, grad=grad)
+
+
+@Operator
+def norm_grad(
+    x: Any, y: Any, grad: Any, grad_x: Any, axes: Any, p: Any, kernel_name: str
+) -> Statement:
+    """grad * sign(x) * (|x| / y) ** (p - 1), where y is the p-norm. It is 0 where x is 0."""
+    order = float(p)
+
+    def slope(value: Expr, norm: Expr) -> Expr:
+        if order == 1:
+            return _sign(value)
+        if order == 2:
+            return _where(tirx.Not(_is_zero(norm)), value / norm)
+        power = te.exp(te.log(te.abs(value) / norm) * like(value, order - 1))
+        flat = tirx.Or(_is_zero(value), _is_zero(norm))
+        return _where(tirx.Not(flat), _sign(value) * power)
+
+    def compute(x: te.Tensor, y: te.Tensor, grad: te.Tensor, axes: Axes) -> te.Tensor:
+        if math.isinf(order):
+            shares = _shared_among_ties(elementwise(te.abs, x), y, grad, axes, nan_ties=True)
+            return elementwise(lambda v, share: _sign(v) * share, x, shares)
+        return elementwise(lambda v, norm, g: slope(v, norm) * g, x, y, grad)
+
+    return _gradient(compute, grad_x, axes, x=x, y=y, grad=grad)
+
+
+@Operator
+def prod_grad(x: Any, grad: Any, grad_x: Any, axes: Any, kernel_name: str) -> Statement:
+    """grad times the product of the other elements of the row, which may hold zeros."""
+
+    def others(factor: Expr, value: Expr, total: Expr, zeros: Expr) -> Expr:
+        own = _where(_is_zero(value), like(value, 1))
+        return tirx.Select(zeros > own, _where(tirx.isnan(total), total), total / factor)
+
+    def compute(x: te.Tensor, grad: te.Tensor, axes: Axes) -> te.Tensor:
+        factors = elementwise(lambda v: tirx.Select(_is_zero(v), like(v, 1), v), x)
+        total = reduce(product, factors, axes, keepdims=True)
+        slopes = elementwise(others, factors, x, total, _count(_is_zero, axes, x))
+        return elementwise(tirx.Mul, slopes, grad)
+
+    return _gradient(compute, grad_x, axes, x=x, grad=grad)
+
+
+def _parameter(inputs: dict[str, Input], name: str, x: te.Tensor, absent: float) -> te.Tensor:
+    """A layer norm's weight or bias, in the shape and type of x."""
+    if name not in inputs:
+        return elementwise(lambda v: like(v, absent), x)
+    return elementwise(lambda _, p: p, x, cast(inputs[name].tensor, dtype_of(x)))
+
+
+@Operator
+def affine_layer_norm(
+    x: Any,
+    y: Any,
+    axes: Any,
+    epsilon: float,
+    kernel_name: str,
+    weight: Any = None,
+    bias: Any = None,
+) -> Statement:
+    """x normalized along the axes, times weight, plus bias."""
+    inputs = _inputs(x=x, weight=weight, bias=bias)
+    data = widened(inputs["x"].tensor)
+    gamma, beta = _parameter(inputs, "weight", data, 1), _parameter(inputs, "bias", data, 0)
+    axes = inputs["x"].physical_axes(axes, "axes")
+    result = layer_norm_compute(data, gamma, beta, axes, epsilon)[0]
+    return Statement(placeholders(*inputs.values()), _stored(result, y, "y"))
+
+
+@Operator
+def layer_norm_grad(
+    x: Any,
+    grad: Any,
+    grad_x: Any,
+    axes: Any,
+    epsilon: float,
+    kernel_name: str,
+    weight: Any = None,
+    grad_weight: Any = None,
+) -> Statement:
+    """The gradient of x, and that of the weight if it is asked for. The moments are found anew."""
+    inputs = _inputs(x=x, grad=grad, weight=weight)
+    data, axes = widened(inputs["x"].tensor), inputs["x"].physical_axes(axes, "axes")
+    incoming = cast(inputs["grad"].tensor, dtype_of(data))
+    ones, zeros = (elementwise(lambda v, n=n: like(v, n), data) for n in (1, 0))
+    normal, _, variance = layer_norm_compute(data, ones, zeros, axes, epsilon)
+    [count] = extents([math.prod(shape_of(data)[axis] for axis in axes)])
+
+    def mean(terms: te.Tensor) -> te.Tensor:
+        total = reduce(te.sum, terms, axes, keepdims=True)
+        return elementwise(lambda t: t / count.astype(dtype_of(t)), total)
+
+    weighted = elementwise(tirx.Mul, incoming, _parameter(inputs, "weight", data, 1))
+    result = elementwise(
+        lambda g, n, shift, tilt, scale: (g - shift - n * tilt) * scale,
+        weighted,
+        normal,
+        mean(weighted),
+        mean(elementwise(tirx.Mul, weighted, normal)),
+        elementwise(lambda v: te.rsqrt(v + like(v, epsilon)), variance),
+    )
+    outputs = _stored(result, grad_x, "grad_x")
+    if grad_weight is not None:
+        rows = [axis for axis in range(len(data.shape)) if axis not in axes]
+        total = reduce(te.sum, elementwise(tirx.Mul, incoming, normal), rows, keepdims=False)
+        outputs |= _stored(total, grad_weight, "grad_weight")
+    return Statement(placeholders(*inputs.values()), outputs)

@@ -1,0 +1,246 @@
+"""A torch.library operator, with a way around the dispatcher for calls that nothing observes."""
+
+from collections.abc import Callable, Collection, Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import _C, Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+from tbekit.config import current_config
+from tbekit.errors import TbeError
+from tbekit.runtime.cache import Memo
+from tbekit.torch.jobs import Job, prepare, results_of
+
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_DEVICES = {"cpu": "CPU", "cuda": "CUDA"}
+_LIBRARY = torch.library.Library("tbekit", "DEF")
+OPERATORS: list["TorchOperator"] = []
+
+_has_torch_function = _C._has_torch_function_unary
+_dispatch_keys = _C._dispatch_keys
+_dispatch_modes = _C._len_torch_dispatch_stack
+_is_profiling = _C._autograd._profiler_enabled
+_any_autocast = _C._is_any_autocast_enabled
+_any_requires_grad = _C._any_requires_grad
+_is_grad_enabled = torch.is_grad_enabled
+is_transforming = _C._are_functorch_transforms_active
+is_tracing = _C._is_tracing
+
+
+def _ordinary_keys() -> int:
+    keys = _C.DispatchKeySet(_C.DispatchKey.ADInplaceOrView)
+    for device in _DEVICES.values():
+        for layer in ("", "Autograd", "Autocast"):
+            keys = keys.add(getattr(_C.DispatchKey, layer + device))
+    return int(keys.raw_repr())
+
+
+_OTHER_KEYS = ~_ordinary_keys()
+
+
+def is_ordinary(x: Any) -> bool:
+    """A dense tensor on a CPU or GPU whose memory holds its values, and which nothing wraps."""
+    return type(x) in PLAIN_TYPES and not _dispatch_keys(x).raw_repr() & _OTHER_KEYS
+
+
+def in_forward_mode() -> bool:
+    return bool(forward_ad._current_level >= 0)
+
+
+class Unsupported(TbeError):
+    """A call that is refused for its arguments, before anything is built or run."""
+
+
+class Gradient(NamedTuple):
+    saved: Callable[[tuple[Any, ...], Any], tuple[Tensor | None, ...]]  # of (arguments, result)
+    backward: Callable[..., Any]  # of (ctx, grad, *saved, *the arguments that are not tensors)
+
+
+class TorchOperator:
+    """`describe` takes the schema's arguments. Under autocast on a device in `float32_on`, the last
+    of them, `dtype`, defaults to float32.
+    """
+
+    def __init__(
+        self,
+        schema: str,
+        describe: Callable[..., Job],
+        gradient: Gradient | None = None,
+        float32_on: Collection[str] = (),
+        reverses_results: bool = False,
+    ) -> None:
+        _LIBRARY.define(schema, tags=torch.Tag.pt2_compliant_tag)
+        full_name = schema.partition("(")[0]
+        self.name, _, overload = full_name.partition(".")
+        self.overload = getattr(getattr(torch.ops.tbekit, self.name), overload or "default")
+        self.describe = describe
+        self._float32_on = float32_on
+        self._reverses_results = reverses_results
+        self._prepared = Memo()
+        parameters = self.overload._schema.arguments
+        self._defaults = tuple(parameter.default_value for parameter in parameters[1:])
+        self._is_tensor = ["Tensor" in str(parameter.type) for parameter in parameters]
+        self._others = [place for place, found in enumerate(self._is_tensor[1:]) if found]
+        self._function = gradient and _function(self.name, gradient, self._is_tensor)
+
+        OPERATORS.append(self)
+        torch.library.register_fake(self.overload, self._fake, lib=_LIBRARY)
+        _LIBRARY.impl(full_name, self._autograd_kernel, "Autograd", with_keyset=True)
+        for device, key in _DEVICES.items():
+            _LIBRARY.impl(full_name, self._kernel, key)
+            if device in float32_on:
+                _LIBRARY.impl(full_name, self._autocast_kernel(key), f"Autocast{key}")
+
+    def call(self, x: Tensor, *rest: Any) -> Any:
+        """The same as `overload` with every argument. Each layer of that costs microseconds."""
+        if (
+            is_compiling()
+            or _has_torch_function(x)
+            or not is_ordinary(x)
+            or _dispatch_modes()
+            or is_transforming()
+            or is_tracing()
+            or _is_profiling()
+            or forward_ad._current_level >= 0
+            or (self._others and not self._are_ordinary(rest))
+        ):
+            return self._dispatch(x, rest)
+        if self._float32_on and _any_autocast():
+            rest = self.autocast(x, rest)
+        if (x.requires_grad or self._others) and _is_grad_enabled():
+            return self._recorded(self._run, x, rest)
+        return self._run(x, rest)
+
+    def autocast(self, x: Tensor, rest: tuple[Any, ...]) -> tuple[Any, ...]:
+        device = x.device.type
+        applies = device in self._float32_on and torch.is_autocast_enabled(device)
+        if applies and rest[-1] is None and x.is_floating_point() and x.dtype != torch.float64:
+            return (*rest[:-1], torch.float32)
+        return rest
+
+    def _dispatch(self, x: Tensor, rest: tuple[Any, ...]) -> Any:
+        if not isinstance(x, Tensor):
+            raise Unsupported(f"{self.name}: the input is a {type(x).__name__}; give a tensor")
+        if x.layout != torch.strided or x.is_nested or x.is_quantized:
+            raise Unsupported(f"{self.name}: the input is sparse, nested or quantized")
+        if not torch.jit.is_tracing():
+            self.job(x, rest)  # the dispatcher and the compiler would wrap a refusal in their own
+        return self.overload(x, *rest)
+
+    def _are_ordinary(self, rest: tuple[Any, ...]) -> bool:
+        for place in self._others:
+            if rest[place] is not None and not is_ordinary(rest[place]):
+                return False
+        return True
+
+    def _recorded(self, run: Callable[..., Any], x: Tensor, rest: tuple[Any, ...]) -> Any:
+        """`run(x, rest)` with gradients enabled."""
+        if not _any_requires_grad(x, *rest):
+            return run(x, rest)
+        if self._function:
+            if is_transforming():
+                raise TbeError(self._refusal("the gradients of torch.func"))
+            return self._function.apply(run, x, *rest)
+        if self._others:
+            raise TbeError(self._refusal("a gradient of its own"))
+        return run(x.detach(), rest)  # the result is an index or a truth value
+
+    def _run(self, x: Tensor, rest: tuple[Any, ...]) -> Any:
+        tensors, options = [x], rest
+        if self._others:
+            options = tuple(map(_traits, rest))
+            tensors += [rest[place] for place in self._others if rest[place] is not None]
+        try:
+            key = x.shape, x.stride(), x.dtype, x.device, options, current_config().batch_invariant
+            prepared = self._prepared.get(key)
+        except TypeError:
+            if list not in map(type, rest):
+                self.job(x, rest)
+                raise
+            return self._run(x, tuple(tuple(a) if type(a) is list else a for a in rest))
+        if prepared is None:
+            prepared = self._prepared.remember(key, self._prepare(tensors, rest))
+        return prepared(*tensors)
+
+    def _prepare(self, tensors: list[Tensor], rest: tuple[Any, ...]) -> Callable[..., Any]:
+        call = prepare(self.job(tensors[0], rest), tensors)
+        return (lambda *tensors: call(*tensors)[::-1]) if self._reverses_results else call
+
+    def job(self, x: Tensor, rest: tuple[Any, ...]) -> Job:
+        try:
+            return self.describe(x, *rest)
+        except TbeError as error:
+            raise Unsupported(f"{self.name}: {error}") from None
+
+    def completed(self, rest: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The dispatcher leaves out the last arguments where they equal their defaults."""
+        return rest + self._defaults[len(rest) :]
+
+    def _kernel(self, x: Tensor, *rest: Any) -> Any:
+        return self._run(x, self.completed(rest))
+
+    def _fake(self, x: Tensor, *rest: Any) -> Any:
+        job = self.job(x, self.completed(rest))
+        results = [x.new_empty(shape, dtype=dtype) for shape, dtype in results_of(job)]
+        if self._reverses_results:
+            results.reverse()
+        return tuple(results) if len(results) > 1 else results[0]
+
+    def _autograd_kernel(self, keys: Any, x: Tensor, *rest: Any) -> Any:
+        def run(x: Tensor, rest: tuple[Any, ...]) -> Any:
+            with _C._AutoDispatchBelowAutograd():
+                return self.overload.redispatch(keys & _C._after_autograd_keyset, x, *rest)
+
+        if (self._function or self._others) and in_forward_mode() and _any_tangent(x, *rest):
+            raise TbeError(self._refusal("forward-mode derivatives"))
+        rest = self.completed(rest)
+        return self._recorded(run, x, rest) if _is_grad_enabled() else run(x, rest)
+
+    def _autocast_kernel(self, device_key: str) -> Callable[..., Any]:
+        own_key = _C.DispatchKeySet(getattr(_C.DispatchKey, f"Autocast{device_key}"))
+
+        def kernel(x: Tensor, *rest: Any) -> Any:
+            rest = self.autocast(x, self.completed(rest))
+            with _C._ExcludeDispatchKeyGuard(own_key):
+                return self.overload(x, *rest)
+
+        return kernel
+
+    def _refusal(self, what: str) -> str:
+        return (
+            f"{self.name} does not support {what}; "
+            "call PyTorch's function, which tbekit.torch.enabled() leaves to PyTorch there"
+        )
+
+
+def _traits(argument: Any) -> Hashable:
+    if isinstance(argument, Tensor):
+        return argument.shape, argument.dtype, argument.device
+    return argument
+
+
+def _any_tangent(*arguments: Any) -> bool:
+    tensors = (argument for argument in arguments if isinstance(argument, Tensor))
+    return any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
+
+
+def _function(name: str, gradient: Gradient, is_tensor: list[bool]) -> Any:
+    """The autograd Function. Its first argument computes the result."""
+    options = [place for place, found in enumerate(is_tensor) if not found]
+
+    def forward(ctx: Any, run: Callable[..., Any], *arguments: Any) -> Any:
+        x = arguments[0]
+        result = run(x, arguments[1:])
+        ctx.save_for_backward(*gradient.saved(arguments, result))
+        ctx.shape, ctx.dtype, ctx.options = x.shape, x.dtype, [arguments[i] for i in options]
+        return result
+
+    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        found = gradient.backward(ctx, grad, *ctx.saved_tensors, *ctx.options)
+        grads = iter(found if isinstance(found, tuple) else [found])
+        return None, *[next(grads) if tensor else None for tensor in is_tensor]
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return type(f"Tbekit{name.title().replace('_', '')}", (torch.autograd.Function,), methods)

@@ -1,0 +1,141 @@
+"""tbekit.torch under opcheck, torch.compile, autocast, streams and CUDA graphs."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+import tbekit.torch as tt  # noqa: E402
+from harness.torch_calls import (  # noqa: E402
+    DIFFERENTIABLE,
+    DISCRETE,
+    WIDTH,
+    assert_same,
+    call,
+    device_of,
+    inputs_for,
+    sample,
+    values,
+    with_gradients,
+)
+
+EVERY = DIFFERENTIABLE + DISCRETE
+SLEEP_CYCLES = 200_000_000
+
+
+@pytest.fixture
+def device(cached):
+    return device_of(cached)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("each", EVERY, ids=str)
+def test_opcheck(each):
+    x, *parameters = inputs_for(each, 3, WIDTH, grad=True)
+    packet = getattr(torch.ops.tbekit, each.name)
+    operator = packet.dim if each.name == "max" and each.args else packet.default
+    outcomes = torch.library.opcheck(operator, (x, *each.args, *parameters), dict(each.kwargs))
+    assert set(outcomes.values()) == {"SUCCESS"}
+
+
+def everything(which):
+    def run(x, weight, bias):
+        results = [
+            values(getattr(each, which)(x, *[weight, bias] * (each.name == "layer_norm")))
+            for each in EVERY
+        ]
+        return torch.cat([result.flatten().to(x.dtype) for result in results])
+
+    return run
+
+
+def batch(rows, device):
+    return inputs_for(call("layer_norm", (WIDTH,)), rows, WIDTH, device=device)
+
+
+def test_one_compiled_graph_serves_every_batch(device):
+    compiled = torch.compile(everything("ours"), fullgraph=True, dynamic=True, backend="aot_eager")
+    for rows, stance in ((3, "default"), (9, "fail_on_recompile")):
+        inputs = batch(rows, device)
+        with torch.compiler.set_stance(stance):
+            result = with_gradients(compiled, *inputs)
+        assert_same(result, with_gradients(everything("theirs"), *inputs))
+
+
+def test_inductor(device):
+    def chain(library):
+        return lambda x: library.max(library.softmax(x.t(), -1), -1).values
+
+    x = sample(WIDTH, 5, device=device)
+    compiled = torch.compile(chain(tt), fullgraph=True)
+    assert_same(with_gradients(compiled, x), with_gradients(chain(torch), x))
+
+
+def test_inference_mode_and_tracing():
+    inputs = batch(3, "cpu")
+    expected = everything("theirs")(*inputs)
+    with torch.inference_mode():
+        assert_same(everything("ours")(*batch(3, "cpu")), expected)
+    traced = torch.fx.experimental.proxy_tensor.make_fx(everything("ours"))(*batch(3, "cpu"))
+    assert "torch.ops.tbekit.softmax" in traced.code
+    assert_same(traced(*inputs), expected)
+
+
+@pytest.mark.parametrize("each", EVERY, ids=str)
+def test_autocast_gives_pytorch_types(each):
+    """Fake tensors stand for either device, and need no kernel."""
+    for device in ("cpu", "cuda"):
+        with torch._subclasses.FakeTensorMode():
+            x = torch.empty(3, WIDTH, dtype=torch.bfloat16, device=device)
+            torch.set_autocast_enabled(device, True)
+            try:
+                assert values(each.ours(x)).dtype == values(each.theirs(x)).dtype
+            finally:
+                torch.set_autocast_enabled(device, False)
+
+
+@pytest.mark.parametrize("each", [call("prod", -1), call("softmax", -1)], ids=str)
+def test_autocast_values(device, each):
+    x = sample(7, WIDTH, dtype=torch.bfloat16, device=device)
+    widened = with_gradients(lambda x: getattr(tt, each.name)(x, -1, dtype=torch.float32), x)
+    compiled = torch.compile(each.ours, fullgraph=True, backend="aot_eager")
+    with torch.autocast(device, torch.bfloat16):
+        theirs = each.theirs(x)
+        if theirs.dtype == torch.float32:
+            assert_same(with_gradients(each.ours, x), widened, rtol=0, atol=0)
+        assert_same(each.ours(x), theirs)
+        assert_same(compiled(x), theirs)
+
+
+@pytest.fixture
+def warm_on_gpu(device):
+    """The inputs of `everything`, whose kernels are then loaded."""
+    inputs = batch(5000, device)
+    with_gradients(everything("ours"), *inputs)
+    if device == "cpu":
+        pytest.skip("compiled, not run")
+    return inputs
+
+
+@pytest.mark.only("cuda")
+def test_calls_join_the_current_stream(warm_on_gpu):
+    x, weight, bias = warm_on_gpu
+    expected = everything("theirs")(2 * x, weight, bias)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(SLEEP_CYCLES)
+        assert_same(everything("ours")(x.mul_(2), weight, bias), expected)
+
+
+@pytest.mark.only("cuda")
+def test_cuda_graphs_replay_both_passes(warm_on_gpu):
+    def leaves():
+        return tuple(t.detach().clone().requires_grad_() for t in warm_on_gpu)
+
+    graphed = torch.cuda.make_graphed_callables(everything("ours"), leaves())
+    for scale in (2, -3):
+        inputs = [scale * t for t in warm_on_gpu]
+        assert_same(with_gradients(graphed, *inputs), with_gradients(everything("theirs"), *inputs))
