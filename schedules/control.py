@@ -89,13 +89,28 @@ def typed(value: Int, dtype: str) -> Expr:
     return tirx.const(value, dtype) if known(value) else value.astype(dtype)
 
 
+def _by_reciprocal(a: Expr, b: Size) -> Expr:
+    """a // b for an int32, by two multiplications. The reciprocal is worked out once in a call."""
+    reciprocal, wide = (
+        run_time(2**62 // b + 1).astype("uint64"),
+        a.astype("uint32").astype("uint64"),
+    )
+    low, high = (half.astype("uint32").astype("uint64") for half in (reciprocal, reciprocal >> 32))
+    return bind((wide * high + (wide * low >> 32) >> 30).astype("int32"))
+
+
 def _divide(operation: Any, a: Int, b: Int) -> Expr:
+    if isinstance(b, Size) and not known(a) and dtype_of(a) == "int32":
+        quotient = _by_reciprocal(a, b)
+        return quotient if operation is tirx.Div else bind(a - quotient * run_time(b, "int32"))
+    b = run_time(b)
     dtype = dtype_of(b if known(a) else a)
     # Unsigned division by a constant needs no sign correction.
     return bind(operation(typed(a, "u" + dtype), typed(b, "u" + dtype)).astype(dtype))
 
 
 def div(a: Int, b: Int) -> Int:
+    """Like `mod` and `digits`, it also divides by a Size."""
     if known(b) and (known(a) or b == 1):
         return a // b if known(a) else a
     return _divide(tirx.Div, a, b)
@@ -158,6 +173,14 @@ def loop(count: Int, dtype: str = "int64") -> Iterator[Int]:
             yield index
 
 
+def steps(end: Expr, stride: Int) -> Iterator[Expr]:
+    """0, stride, 2 * stride and so on below `end`, with no division to count them."""
+    start = Variable(typed(0, dtype_of(end)))
+    with T.While(start.peek() < end):
+        yield (now := start.get())
+        start.set(now + stride)
+
+
 def when(flag: Flag) -> Iterator[None]:
     if not known(flag):
         with T.If(flag), T.Then():
@@ -179,7 +202,11 @@ class Variable:
         self.set(value)
 
     def get(self) -> Expr:
-        return keep(self._cell[0])
+        return keep(self.peek())
+
+    def peek(self) -> Expr:
+        """An expression that reads it anew wherever it stands."""
+        return self._cell[0]
 
     def set(self, value: Expr) -> None:
         T.buffer_store(self._cell, value, [0])

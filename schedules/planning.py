@@ -51,7 +51,7 @@ def plan(problems: Sequence[Problem], target: str, arch: str, changes: Changes) 
         for problem in problems
         if problem.stores
     )
-    return Program(target, arch, tuple(choices))
+    return Program(target, arch, tuple(choices), rules(**changes).batch_invariant)
 
 
 def _rules_for(problem: Problem, rules: Any) -> Any:

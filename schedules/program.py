@@ -55,6 +55,7 @@ class Program:
     arch: str
     # For each problem in turn, a call takes the first branch whose condition holds.
     choices: tuple[tuple[Branch, ...], ...]
+    batch_invariant: bool
 
     @cached_property
     def branches(self) -> tuple[Branch, ...]:

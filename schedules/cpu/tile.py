@@ -44,7 +44,7 @@ class Tile:
         self.nest, self.processor, self.arrays, self.allocate = nest, processor, arrays, allocate
         problem, plan = nest.problem, nest.plan
         extents = [*(problem.axes[axis].extent for axis in nest.task_axes), nest.tiles]
-        *outer, tile = digits(task, list(map(run_time, extents)))
+        *outer, tile = digits(task, extents)
         self._origin: Moves = dict(zip(nest.task_axes, outer, strict=True))
         self._groups = run_time(plan.tile)
         self._first_group = bind(tile * self._groups)

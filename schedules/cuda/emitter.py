@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from tbekit.descriptors import sizes
 from tbekit.schedules import nodes
 from tbekit.schedules.control import (
     Expr,
@@ -24,7 +25,12 @@ from tbekit.schedules.control import (
     loop,
     minimum,
     mod,
+    position,
+    run_time,
+    steps,
+    typed,
 )
+from tbekit.schedules.cuda.adaptive_teams import AdaptiveTeam
 from tbekit.schedules.cuda.arithmetic import ScalarArithmetic, do
 from tbekit.schedules.cuda.memory import Memory, SharedMemory
 from tbekit.schedules.cuda.plan import Launch, lead_access
@@ -51,14 +57,26 @@ class KernelEmitter:
         self._memory, self._shared, self._index = memory, shared, launch.index_type
 
     def emit(self, block: Int, thread: Int) -> None:
-        launch, plan, problem = self._launch, self._plan, self._problem
-        self._team = Team(plan, thread, mod(block, plan.cluster), self._shared)
-        first = bind(self._wide(div(block, plan.cluster)) * launch.positions_per_block)
+        launch, plan = self._launch, self._plan
+        team = AdaptiveTeam if plan.adaptive else Team
+        self._team = team(plan, thread, mod(block, plan.cluster), self._shared)
+        first = bind(self._wide(div(block, plan.cluster)) * self._size(launch.positions_per_block))
         outgoing = self._stage(first, thread) if plan.staged else []
-        start = bind(first + self._wide(self._team.position))
-        shares = [self._share(start + turn * plan.kept_threads) for turn in range(plan.repeat)]
+        start, apart = bind(first + self._wide(self._team.position)), self._size(plan.kept_threads)
+        if sizes.is_fixed(plan.repeat):
+            self._finish([self._share(start + turn * apart) for turn in range(plan.repeat)])
+        else:
+            for turn in loop(self._size(plan.repeat), self._index):
+                self._finish([self._share(start + turn * apart)])
+        if outgoing:
+            do("__syncthreads")
+        for stage in outgoing:
+            stage.flush(self._wide(thread))
+
+    def _finish(self, shares: Sequence[Share]) -> None:
+        plan, problem = self._plan, self._problem
         for share in shares:
-            if launch.batches == 1 and problem.sweeps:
+            if self._launch.holds and problem.sweeps:
                 share.held = list(self._batches(share))
                 if plan.packed:  # unpacked a few vectors at a time
                     share.held = [b[i : i + 2] for b in share.held for i in range(0, len(b), 2)]
@@ -71,10 +89,6 @@ class KernelEmitter:
                 self._sweep(sweep, share)
             for store in problem.row_stores:
                 share.rows.store(store, self._team.leads)
-        if outgoing:
-            do("__syncthreads")
-        for stage in outgoing:
-            stage.flush(self._wide(thread))
 
     def _first_loads(self) -> list[Node]:
         """What the first sweep needs, and as much of the rest as there are registers for."""
@@ -87,10 +101,13 @@ class KernelEmitter:
     def _wide(self, value: Int) -> Int:
         return value if known(value) else value.astype(self._index)
 
-    def _coordinates(self, position: Int) -> list[Int]:
+    def _size(self, extent: sizes.Extent) -> Int:
+        return run_time(extent, self._index)
+
+    def _coordinates(self, number: Int) -> list[Int]:
         at: list[Int] = [0] * len(self._problem.axes)
         for axis, digit in zip(
-            self._problem.kept, digits(position, self._launch.kept_extents), strict=True
+            self._problem.kept, digits(number, self._launch.kept_extents), strict=True
         ):
             at[axis] = digit
         at[-1] = bind(at[-1] * self._plan.width)
@@ -99,20 +116,19 @@ class KernelEmitter:
     def _extents(self, at: Sequence[Int]) -> list[Int]:
         return [extent_of(self._problem, axis, at, self._index) for axis in self._problem.reduced]
 
-    def _share(self, position: Int) -> Share:
+    def _share(self, number: Int) -> Share:
         launch, live = self._launch, True
         if launch.positions % launch.positions_per_block:
-            live, position = (
-                bind(position < launch.positions),
-                minimum(position, launch.positions - 1),
-            )
-        at = self._coordinates(position)
+            positions = self._size(launch.positions)
+            live, number = bind(number < positions), minimum(number, positions - 1)
+        at = self._coordinates(number)
         return Share(Span(self._memory, at, self._plan.width, live), self._extents(at))
 
     def _stage(self, first: Int, thread: Int) -> list[Stage]:
         """Route the dense accesses through shared memory, and return those to be written back."""
         launch, problem, windows = self._launch, self._problem, self._memory.windows
-        last = self._coordinates(minimum(first + launch.positions_per_block, launch.positions) - 1)
+        end = minimum(first + self._size(launch.positions_per_block), self._size(launch.positions))
+        last = self._coordinates(end - 1)
         for axis, extent in zip(problem.reduced, self._extents(last), strict=True):
             last[axis] = extent - 1
         last[-1] = last[-1] + (self._plan.width - 1)
@@ -140,9 +156,8 @@ class KernelEmitter:
         problem, rows = self._problem, share.rows
         for node in problem.row_inputs(sweep):  # outside the loop, where later sweeps can see them
             rows.compute(node)
-        folds = [
-            Fold(ScalarArithmetic(), problem, r, self._launch.batches) for r in sweep.reductions
-        ]
+        updates = 1 if self._launch.holds else sizes.most(self._launch.batches)
+        folds = [Fold(ScalarArithmetic(), problem, r, updates) for r in sweep.reductions]
         totals = {
             (fold, row): RunningTotal(fold, None if share.held else fold.identity(fold.total_types))
             for fold in folds
@@ -177,22 +192,30 @@ class KernelEmitter:
         plan = self._plan
         *outer, last = share.extents
         runs, step = math.prod(outer), plan.vector // plan.width
-        vectors = div(last, step)
+        vectors, run = div(last, step), self._problem.axes[self._problem.reduced[-1]]
+        divisor = vectors if run.last_extent else run.extent // step
         for slots in self._slots(runs * vectors, plan.unroll):
             yield [
-                self._vector(share, digits(slot, [*outer, vectors]), real) for slot, real in slots
+                self._vector(share, digits(slot, [*outer, divisor]), real) for slot, real in slots
             ]
         if plan.peel:
             # A misaligned run gives up one vector, so that many elements may be left over.
-            spare = max(extent % step for extent in self._problem.axes[-1].extents) + step
-            for slots in self._slots(runs * spare, plan.unroll):
+            spare = max(sizes.most(extent % step) for extent in run.extents) + step
+            most = sizes.most(math.prod(self._launch.most_extents[:-1])) * spare
+            turns = sizes.ceil_div(most, sizes.least(plan.team))
+            for slots in self._slots(
+                runs * spare, turns if self._launch.holds else min(turns, plan.unroll)
+            ):
                 yield [
                     self._edge(share, digits(slot, [*outer, spare]), real) for slot, real in slots
                 ]
 
     def _slots(self, count: Int, unroll: int) -> Iterator[list[tuple[Int, Flag]]]:
-        """Deal `count` items to the team's members in turn, each with whether it exists."""
-        team, member = self._plan.team, self._wide(self._team.member)
+        """Deal `count` items to the team's members in turn, each with whether it exists.
+
+        If the launch holds its rows, `unroll` turns take them all.
+        """
+        team, member = self._size(self._plan.team), self._wide(self._team.member)
 
         def slots(first: Int, turns: int, certain: int) -> list[tuple[Int, Flag]]:
             places = [bind(first + member + turn * team) for turn in range(turns)]
@@ -203,18 +226,18 @@ class KernelEmitter:
                 for turn, place in enumerate(places)
             ]
 
-        size = team * unroll
-        if self._launch.batches == 1:  # no loop, so that the values outlive the sweep
-            turns = ceil_div(count, team) if known(count) else unroll
-            yield slots(0, turns, count // team if known(count) else 0)
-        elif known(count):
+        size, fixed = team * unroll, known(count) and known(team)
+        if self._launch.holds:  # no loop, so that the values outlive the sweep
+            turns = ceil_div(count, team) if fixed else unroll
+            yield slots(0, turns, count // team if fixed else 0)
+        elif fixed:
             for batch in loop(count // size, self._index):
                 yield slots(batch * size, unroll, unroll)
             if left := count % size:
                 yield slots(count - left, ceil_div(left, team), left // team)
         else:
-            for batch in loop(ceil_div(count, size), self._index):
-                yield slots(batch * size, unroll, 0)
+            for first in steps(typed(count, self._index), size):
+                yield slots(first, unroll, 0)
 
     def _span(self, share: Share, place: Sequence[Int], count: int, real: Flag) -> Span:
         def given(node: Node, lane: int) -> Expr | None:
@@ -225,12 +248,13 @@ class KernelEmitter:
 
     def _at(self, share: Share, place: Sequence[Int]) -> list[Int]:
         moved = dict(zip(self._problem.reduced, place, strict=True))
-        return [moved.get(axis, position) for axis, position in enumerate(share.rows.at)]
+        return [moved.get(axis, origin) for axis, origin in enumerate(share.rows.at)]
 
     def _aligned_part(self, share: Share, outer: Sequence[Int]) -> tuple[Int, Int]:
         """How many elements of a run come before its aligned vectors, and how many those are."""
-        start = lead_access(self._problem).address.at(self._at(share, [*outer, 0]))
-        head = bind(-start & self._plan.vector - 1)
+        lead, dtype = lead_access(self._problem).address, self._launch.address_type
+        start = position(lead, self._at(share, [*outer, 0]), dtype)
+        head = bind(self._wide(-start & self._plan.vector - 1))
         return head, div(share.extents[-1] - head, self._plan.vector)
 
     def _vector(self, share: Share, place: Sequence[Int], real: Flag) -> Span:

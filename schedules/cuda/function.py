@@ -7,9 +7,10 @@ from typing import Any
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
+from tbekit.descriptors.sizes import Size, least, most
 from tbekit.errors import TbeError
 from tbekit.schedules.arithmetic import stored_as
-from tbekit.schedules.control import view
+from tbekit.schedules.control import size_parameters, view, with_parameters
 from tbekit.schedules.cuda.arithmetic import do
 from tbekit.schedules.cuda.cards import card_of
 from tbekit.schedules.cuda.emitter import KernelEmitter
@@ -20,50 +21,56 @@ from tbekit.schedules.program import Program
 
 INTRINSICS = (Path(__file__).parent / "intrinsics.cuh").read_text(encoding="utf-8")
 _DEVICE_KERNEL = 2  # TVM's number for this calling convention
+_MOST_BLOCKS = 2**31 - 1
 
 
 @dataclass(frozen=True)
 class KernelFunction:
-    """function(*the problem's buffers)"""
+    """function(*the problem's buffers, *sizes)"""
 
     function: Any
-    blocks: int
-    shared_bytes: int
+    sizes: tuple[Size, ...]
+    blocks: Any
+    shared_bytes: Any
     starts_early: bool  # it may be launched while the step before it still runs
 
 
 def kernel_function(name: str, program: Program, index: int) -> KernelFunction:
-    problem, plan = program.steps[index].problem, program.steps[index].plan
+    step = program.steps[index]
+    problem, plan = step.problem, step.plan
     launch, shared = Launch(problem, plan), SharedMemory()
-    if launch.blocks >= 2**31:
+    if least(launch.blocks) > _MOST_BLOCKS:
         raise TbeError(f"{problem.size} elements need more blocks than a CUDA grid has")
     card = card_of(program.arch)
-    overlaps = card.overlaps_launches
-    written = {store.access.buffer for step in program.steps for store in step.problem.stores}
-    with IRBuilder() as builder, T.prim_func():
+    follows, leads = (
+        card.overlaps_launches and program.has_neighbour(step, side) for side in (0, -1)
+    )
+    written = {store.access.buffer for each in program.steps for store in each.problem.stores}
+    with IRBuilder() as builder, size_parameters() as sizes, T.prim_func():
         T.func_name(name)
         T.func_attr({"global_symbol": name, "calling_conv": _DEVICE_KERNEL})
         T.func_attr({"tirx.launch_bounds_min_blocks_per_sm": plan.blocks_at_once})
         pointers = {b: T.arg(b.name, T.handle(stored_as(b.dtype))) for b in problem.buffers}
         with (
-            T.launch_thread("blockIdx.x", launch.blocks) as block,
-            T.launch_thread("threadIdx.x", plan.threads) as thread,
+            T.launch_thread("blockIdx.x", min(most(launch.blocks), _MOST_BLOCKS)) as block,
+            T.launch_thread("threadIdx.x", launch.most_threads) as thread,
         ):
             windows = {
                 b: Window(view(p, stored_as(b.dtype)), _load(b, written))
                 for b, p in pointers.items()
             }
-            if overlaps and index > 0:
+            if follows:
                 do("wait_for_last_kernel")
-            if overlaps and index + 1 < len(program.steps):
+            if leads:
                 do("let_next_kernel_start")
             KernelEmitter(launch, Memory(launch, windows), shared).emit(block, thread)
-    if shared.size > card.shared_bytes:
+    if least(shared.size) > card.shared_bytes:
         raise TbeError(
             f"the graph's reductions need {shared.size} bytes of shared memory, and "
             f"{program.arch} has {card.shared_bytes}; build it as several kernels"
         )
-    return KernelFunction(builder.get(), launch.blocks, shared.size, overlaps and index > 0)
+    function = with_parameters(builder.get(), sizes.values())
+    return KernelFunction(function, tuple(sizes), launch.blocks, shared.size, follows)
 
 
 def _load(buffer: Buffer, written: set[Buffer]) -> str:

@@ -10,9 +10,21 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from tbekit.descriptors.dtypes import HALVES, itemsize
-from tbekit.descriptors.sizes import round_up
+from tbekit.descriptors.sizes import divisor, round_up
 from tbekit.schedules.arithmetic import stored_as
-from tbekit.schedules.control import Expr, Flag, Int, all_of, bind, choose, typed, view, when
+from tbekit.schedules.control import (
+    Expr,
+    Flag,
+    Int,
+    all_of,
+    bind,
+    choose,
+    position,
+    run_time,
+    typed,
+    view,
+    when,
+)
 from tbekit.schedules.cuda.arithmetic import ScalarArithmetic, call, do
 from tbekit.schedules.cuda.cards import LOAD_BYTES
 from tbekit.schedules.cuda.plan import Launch, lead_access
@@ -32,10 +44,10 @@ class SharedMemory:
     """Hands out a block's dynamic shared memory."""
 
     def __init__(self) -> None:
-        self.size = 0
+        self.size: Any = 0
 
-    def allocate(self, dtype: str, count: int) -> Any:
-        pointer = T.Bind(T.call_extern("handle", "shared_memory", self.size))
+    def allocate(self, dtype: str, count: Any) -> Any:
+        pointer = T.Bind(T.call_extern("handle", "shared_memory", run_time(self.size, "int32")))
         self.size += round_up(count * itemsize(dtype), LOAD_BYTES)
         return view(pointer, dtype)
 
@@ -83,7 +95,7 @@ class Loaded:
 class Memory:
     def __init__(self, launch: Launch, windows: dict[Buffer, Window]) -> None:
         self._launch, self.windows = launch, windows
-        self._index, self._arithmetic = launch.index_type, ScalarArithmetic()
+        self._index, self._arithmetic = launch.address_type, ScalarArithmetic()
 
     def load(self, access: Access, at: Sequence[Int], count: int) -> Loaded:
         """`count` elements along the innermost axis. Padding reads the start of the buffer."""
@@ -134,11 +146,15 @@ class Memory:
         self, access: Access, at: Sequence[Int], count: int, width: int
     ) -> Iterator[tuple[int, Int, Flag]]:
         """Each piece's first element, its offset, and whether it has memory behind it."""
-        start = bind(access.address.at(at))
+        start = bind(position(access.address, at, self._index))
         for first in range(0, count, width):
             place = [*at[:-1], at[-1] + first]
-            real = all_of(*(guard.position.at(place) < guard.limit for guard in access.guards))
-            yield first, start + first * access.address.strides[-1], real
+            inside = (
+                position(guard.position, place, self._index) < run_time(guard.limit, self._index)
+                for guard in access.guards
+            )
+            step = run_time(first * access.address.strides[-1], self._index)
+            yield first, start + step, all_of(*inside)
 
     def _width(self, access: Access, count: int) -> int:
         """How many elements one instruction can move, wherever a vector starts."""
@@ -151,11 +167,11 @@ class Memory:
         width = math.gcd(width, _alignment(access.address, origin))
         for guard in access.guards:
             if guard.position.strides[-1]:
-                width = math.gcd(width, _alignment(guard.position, origin), guard.limit)
+                width = divisor(width, _alignment(guard.position, origin), guard.limit)
         return width
 
 
 def _alignment(affine: Affine, origin: Affine) -> int:
     """What divides the distance between the two at the start of every innermost run."""
     steps = (a - b for a, b in zip(affine.strides[:-1], origin.strides, strict=False))
-    return math.gcd(affine.offset - origin.offset, *steps)
+    return divisor(affine.offset - origin.offset, *steps)

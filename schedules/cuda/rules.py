@@ -3,15 +3,15 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from tbekit.descriptors.dtypes import itemsize
-from tbekit.descriptors.sizes import KIB, power_of_two_below
+from tbekit.descriptors.sizes import KIB, divisor, largest, power_of_two_below, smallest
 from tbekit.schedules.cuda.cards import LOAD_BYTES, Card
-from tbekit.schedules.cuda.plan import lead_access
+from tbekit.schedules.cuda.plan import MOST_THREADS, lead_access
 from tbekit.schedules.nodes import Node, cost, parts, walk
 from tbekit.schedules.problem import Problem
 
-MOST_THREADS = 1024
 REGISTERS = 64 * KIB  # of one multiprocessor
 
 
@@ -21,6 +21,7 @@ class CudaRules:
 
     block: int = 256  # threads, where nothing asks for more
     unroll: int = 8  # loads that a looping thread has in flight
+    adaptive_unroll: int = 4  # the same where its turns are counted at run time
     loads: int = 4  # for each thread, where rows are short or few
     waves: float = 1.0  # threads to aim for, as a multiple of those that run at once
     run_bytes: int = 256  # of a row of columns, read together by neighbouring threads
@@ -51,7 +52,7 @@ class Situation:
         return self.problem.axes[-1].reduced
 
     @property
-    def run(self) -> int:
+    def run(self) -> Any:
         """The elements on the innermost axis."""
         return self.problem.axes[-1].extent
 
@@ -61,21 +62,39 @@ class Situation:
         return max(itemsize(access.buffer.dtype) for access in accesses)
 
     @property
-    def run_bytes(self) -> int:
+    def run_bytes(self) -> Any:
         return self.run * self.itemsize
 
     @cached_property
-    def row(self) -> int:
+    def row(self) -> Any:
         """The elements of the longest row."""
-        return math.prod(max(self.problem.axes[axis].extents) for axis in self.problem.reduced)
+        return math.prod(self.problem.axes[axis].longest for axis in self.problem.reduced)
 
     @property
-    def rows(self) -> int:
+    def rows(self) -> Any:
         return self.problem.count(self.problem.kept)
 
     @property
     def revisits(self) -> bool:
         return len(self.problem.sweeps) > 1
+
+    @property
+    def adaptive(self) -> bool:
+        return not self.problem.is_fixed or self.rules.batch_invariant
+
+    @property
+    def invariant_columns(self) -> bool:
+        return self.rules.batch_invariant and not self.along_rows
+
+    @property
+    def largest_cluster(self) -> int:
+        """Adaptive teams form clusters only along rows."""
+        return 1 if self.adaptive and not self.along_rows else self.card.largest_cluster
+
+    @property
+    def most_multiprocessors(self) -> int:
+        """Enough of them to keep memory busy."""
+        return self.card.multiprocessors * 3 // 4
 
     def carried(self, packed: bool) -> int:
         """The most values of each element that wait in registers between two sweeps."""
@@ -109,7 +128,7 @@ class Situation:
         """The widest vector that is aligned in every run."""
         lead = lead_access(self.problem).address
         extents = self.problem.axes[-1].extents
-        return math.gcd(self.full_vector, *extents, *lead.strides[:-1], lead.offset)
+        return divisor(self.full_vector, *extents, *lead.strides[:-1], lead.offset)
 
     @property
     def wanted_threads(self) -> int:
@@ -127,7 +146,7 @@ class Situation:
         work = sum(cost(node) * (2 if itemsize(node.dtype) == 8 else 1) for node in steps)
         return max(1, work / (2 * self.itemsize))
 
-    def loads(self, most: int) -> int:
+    def loads(self, most: int) -> Any:
         """Loads for each thread: fewer than `most` spread a small problem over the whole card."""
         vectors = self.problem.size // self.full_vector
-        return max(1, min(most, vectors // (self.card.multiprocessors * self.rules.block)))
+        return largest(1, smallest(most, vectors // (self.card.multiprocessors * self.rules.block)))

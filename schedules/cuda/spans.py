@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from tbekit.schedules.arithmetic import Values
-from tbekit.schedules.control import Expr, Flag, Int, all_of, bind, typed
+from tbekit.schedules.control import Expr, Flag, Int, all_of, bind, position, typed
 from tbekit.schedules.cuda.arithmetic import ScalarArithmetic
 from tbekit.schedules.cuda.memory import Loaded, Memory
 from tbekit.schedules.nodes import Access, Node
@@ -36,7 +36,8 @@ class Span:
     def _leaf(self, node: Node, lane: int) -> Expr | None:
         value = self._given(node, lane)
         if value is None and node.op == "index":
-            return bind(typed(node.attr.at([*self.at[:-1], self.at[-1] + lane]), node.dtype))
+            at = [*self.at[:-1], self.at[-1] + lane]
+            return bind(typed(position(node.attr, at, node.dtype), node.dtype))
         if value is None and node.op == "load":
             return self.fetch(node.attr).element(lane, _ARITHMETIC)
         return value

@@ -5,8 +5,22 @@ from collections.abc import Iterator, Sequence
 from tvm.tirx.script import builder as T
 
 from tbekit.descriptors.dtypes import itemsize
+from tbekit.descriptors.sizes import ceil_div
 from tbekit.schedules.arithmetic import stored_as
-from tbekit.schedules.control import Expr, Int, bind, choose, minimum, mod, typed, when
+from tbekit.schedules.control import (
+    Expr,
+    Int,
+    bind,
+    choose,
+    known,
+    loop,
+    minimum,
+    mod,
+    position,
+    run_time,
+    typed,
+    when,
+)
 from tbekit.schedules.cuda.arithmetic import call, do
 from tbekit.schedules.cuda.cards import LOAD_BYTES
 from tbekit.schedules.cuda.memory import SharedMemory, Window
@@ -25,10 +39,12 @@ class Stage:
         home: Window,
         shared: SharedMemory,
     ) -> None:
-        self._launch, self._home, self._index = launch, home, launch.index_type
+        self._launch, self._home, self._index = launch, home, launch.address_type
         self._width = width = LOAD_BYTES // itemsize(access.buffer.dtype)
         self._vectors = launch.staged_bytes(access) // LOAD_BYTES
-        self._start, last = (bind(typed(access.address.at(at), self._index)) for at in ends)
+        self._start, last = (
+            bind(typed(position(access.address, at, self._index), self._index)) for at in ends
+        )
         self._end = bind(last + 1)
         array = shared.allocate(stored_as(access.buffer.dtype), (self._vectors + 2) * width)
         self.window = Window(array, origin=bind(self._start - mod(self._start, width)))
@@ -50,8 +66,10 @@ class Stage:
 
     def _whole_vectors(self, thread: Int) -> Iterator[Expr]:
         first = bind(self._body_start() + thread * self._width)
-        for vector in range(0, self._vectors, self._launch.plan.threads):
-            offset = bind(first + vector * self._width)
+        threads = self._launch.plan.threads
+        turns = run_time(ceil_div(self._vectors, threads), "int32")
+        for turn in range(turns) if known(turns) else loop(turns, "int32"):
+            offset = bind(first + turn * run_time(threads * self._width, "int32"))
             for _ in when(offset + self._width <= self._end):
                 yield offset
 

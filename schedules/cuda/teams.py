@@ -7,7 +7,19 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from tbekit.descriptors.sizes import ceil_div
-from tbekit.schedules.control import Flag, Int, all_of, bind, div, equal, minimum, mod, typed, when
+from tbekit.schedules.control import (
+    Flag,
+    Int,
+    all_of,
+    bind,
+    div,
+    equal,
+    minimum,
+    mod,
+    run_time,
+    typed,
+    when,
+)
 from tbekit.schedules.cuda.arithmetic import call, do, register_type
 from tbekit.schedules.cuda.cards import WARP
 from tbekit.schedules.cuda.memory import SharedMemory
@@ -28,12 +40,13 @@ class Team:
         self._plan, self._thread, self._rank, self._shared = plan, thread, rank, shared
         inner, rest = mod(thread, plan.inner_threads), div(thread, plan.inner_threads)
         self._in_block = mod(rest, plan.row_threads)
-        outer = div(rest, plan.row_threads) if plan.outer_threads > 1 else 0
-        self.position = bind(outer * plan.inner_threads + inner)  # among the block's kept threads
-        self.member = bind(rank * plan.row_threads + self._in_block)
+        outer = div(rest, plan.row_threads) if plan.outer_threads != 1 else 0
+        # Its place among the block's kept threads, and among those of its row.
+        self.position = bind(outer * run_time(plan.inner_threads, "int32") + inner)
+        self.member = bind(rank * run_time(plan.row_threads, "int32") + self._in_block)
         self._rows = plan.kept_threads * plan.width
         self._peers_started = False
-        if plan.cluster > 1:
+        for _ in when(run_time(plan.cluster, "int32") > 1):
             do("cluster_announce")
 
     @property
@@ -51,7 +64,7 @@ class Team:
         table = self._table(fold, count)
         for _ in when(equal(mod(self._in_block, in_warp), 0)):
             for place, state in zip(places, states, strict=True):
-                _write(table, div(self._in_block, in_warp) * self._rows + place, state)
+                write(table, div(self._in_block, in_warp) * self._rows + place, state)
         do("__syncthreads")
         if plan.cluster > 1:
             table, count = self._shrunk(fold, table, count, _MOST_READS)
@@ -71,29 +84,33 @@ class Team:
         return WARP // plan.inner_threads if span % WARP == 0 and plan.width <= 2 else 1
 
     def _shuffled(self, fold: Fold, state: State, count: int) -> State:
-        everyone = tirx.const(2**WARP - 1, "uint32")
         for level in range(count.bit_length() - 1):
-            distance = self._plan.inner_threads << level
-            other = tuple(
-                call(dtype_of(v), "__shfl_xor_sync", everyone, v, distance) for v in state
-            )
-            state = fold.combine(state, other, fold.result_types)
+            state = self._swapped(fold, state, self._plan.inner_threads << level)
         return state
 
+    @staticmethod
+    def _swapped(fold: Fold, state: State, distance: int) -> State:
+        """Combine a state with that of the lane `distance` away."""
+        everyone = tirx.const(2**WARP - 1, "uint32")
+        other = tuple(call(dtype_of(v), "__shfl_xor_sync", everyone, v, distance) for v in state)
+        return fold.combine(state, other, fold.result_types)
+
     def _table(self, fold: Fold, count: int) -> Table:
-        types = map(register_type, fold.result_types)
-        return [self._shared.allocate(dtype, count * self._rows) for dtype in types]
+        return self._allocate(fold, count * self._rows)
+
+    def _allocate(self, fold: Fold, entries: Any) -> Table:
+        return [self._shared.allocate(register_type(t), entries) for t in fold.result_types]
 
     def _gathered(
         self, fold: Fold, table: Table, row: Int, first: Int, reads: int, count: int
     ) -> State:
         """Combine `reads` partial results of a row from `first` on, as far as there are any."""
         states = []
-        for read in range(reads):
-            always = read < (count % reads or reads)
-            index = first + read if always else minimum(first + read, count - 1)
-            state = tuple(bind(array[typed(index * self._rows + row, "int32")]) for array in table)
-            states.append(fold.masked(state, always or first + read < count, fold.result_types))
+        for nth in range(reads):
+            always = nth < (count % reads or reads)
+            index = first + nth if always else minimum(first + nth, count - 1)
+            state = read(table, index * self._rows + row)
+            states.append(fold.masked(state, always or first + nth < count, fold.result_types))
         return fold.tree(states, fold.result_types)
 
     def _items(self, count: int) -> Iterator[tuple[Int, Int]]:
@@ -114,27 +131,38 @@ class Team:
             smaller = self._table(fold, fewer)
             for job, row in self._items(fewer):
                 state = self._gathered(fold, table, row, job * reads, reads, count)
-                _write(smaller, job * self._rows + row, state)
+                write(smaller, job * self._rows + row, state)
             do("__syncthreads")
             table, count = smaller, fewer
         return table, count
 
     def _exchanged(self, fold: Fold, table: Table, count: int, for_all: bool) -> Table:
         """A table with one partial result from each block of the cluster."""
-        if not self._peers_started:  # a block's shared memory exists only once it runs
-            do("cluster_wait")
-            self._peers_started = True
+        self._await_peers()
         gathered = self._table(fold, self._plan.cluster)
         for peer, row in self._items(self._plan.cluster if for_all else 1):
             state = self._gathered(fold, table, row, 0, count, count)
-            for array, value in zip(gathered, state, strict=True):
-                local = T.address_of(array[typed(self._rank * self._rows + row, "int32")])
-                do("store", T.call_extern("handle", "in_block", local, peer), value)
+            self._send(gathered, self._rank * self._rows + row, peer, state)
         do("cluster_arrive")
         do("cluster_wait")
         return gathered
 
+    def _await_peers(self) -> None:
+        if not self._peers_started:  # a block's shared memory exists only once it runs
+            do("cluster_wait")
+            self._peers_started = True
 
-def _write(table: Table, index: Int, state: State) -> None:
+    @staticmethod
+    def _send(table: Table, index: Int, peer: Int, state: State) -> None:
+        for array, value in zip(table, state, strict=True):
+            local = T.address_of(array[typed(index, "int32")])
+            do("store", T.call_extern("handle", "in_block", local, peer), value)
+
+
+def read(table: Table, index: Int) -> State:
+    return tuple(bind(array[typed(index, "int32")]) for array in table)
+
+
+def write(table: Table, index: Int, state: State) -> None:
     for array, value in zip(table, state, strict=True):
         T.buffer_store(array, value, [typed(index, "int32")])

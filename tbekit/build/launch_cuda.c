@@ -11,6 +11,7 @@ enum {
   EARLY_START = 6,
   SHARED_LIMIT = 8,
   LARGE_CLUSTERS = 14,
+  MOST_SHARED = 97,
   POOL_KEEPS = 4,
   RELAXED = 2
 };
@@ -28,6 +29,7 @@ typedef struct {
 #define DRIVER(F) \
   F(cuInit, (unsigned)) \
   F(cuGetErrorString, (int, const char **)) \
+  F(cuDeviceGetAttribute, (int *, int, int)) \
   F(cuDevicePrimaryCtxRetain, (void **, int)) \
   F(cuCtxGetCurrent, (void **)) \
   F(cuCtxPushCurrent_v2, (void *)) \
@@ -59,7 +61,7 @@ extern const char tbekit_cubin[];
 void *TVMFFIEnvGetStream(int device_type, int device);
 
 typedef struct {
-  int number;
+  int number, most_shared;
   _Atomic int ready;
   void *context, *pool;
   void *_Atomic kernels[MOST_STEPS];
@@ -89,6 +91,7 @@ static int open_device(Device *device, int number, int needs_pool) {
   uint64_t keeps;
   device->number = number;
   TRY(cuDevicePrimaryCtxRetain(&device->context, number));
+  TRY(cuDeviceGetAttribute(&device->most_shared, MOST_SHARED, number));
   if (!library) TRY(cuLibraryLoadData(&library, tbekit_cubin, 0, 0, 0, 0, 0, 0));
   if (needs_pool) { /* Left as it is, the pool would unmap its memory at every synchronisation. */
     TRY(cuDeviceGetDefaultMemPool(&device->pool, number));
@@ -135,24 +138,34 @@ int tbekit_call(Call *call, int64_t number, int64_t scratch_bytes) {
   return status;
 }
 
-int tbekit_launch(Call *call, int64_t step, int64_t blocks, int64_t threads, int64_t shared,
-                  int64_t cluster, int64_t starts_early, uint64_t *buffers, int64_t count) {
+typedef struct {
+  int64_t blocks, threads, shared, cluster, most_shared, most_cluster, starts_early, count;
+  int64_t arguments[];
+} Launch;
+
+int tbekit_launch(Call *call, int64_t step, Launch *launch) {
   Device *device = call->device;
-  void *kernel = step < MOST_STEPS ? device->kernels[step] : NULL, *arguments[count];
+  void *kernel = step < MOST_STEPS ? device->kernels[step] : NULL, *arguments[launch->count];
+  if (!launch->blocks) return 0;
+  if (launch->blocks > INT32_MAX) return fail("ValueError", "too many rows for a CUDA grid");
   if (!kernel) {
     char name[24];
     snprintf(name, sizeof name, "step%d", (int)step);
     TRY(cuLibraryGetKernel(&kernel, library, name));
-    if (shared > 48 * 1024) TRY(cuKernelSetAttribute(SHARED_LIMIT, shared, kernel, device->number));
-    if (cluster > 8) TRY(cuKernelSetAttribute(LARGE_CLUSTERS, 1, kernel, device->number));
+    if (launch->most_shared > 48 * 1024)
+      TRY(cuKernelSetAttribute(SHARED_LIMIT, device->most_shared, kernel, device->number));
+    if (launch->most_cluster > 8)
+      TRY(cuKernelSetAttribute(LARGE_CLUSTERS, 1, kernel, device->number));
     TRY(cuKernelGetFunction(&kernel, kernel)); /* which launches sooner */
     if (step < MOST_STEPS) device->kernels[step] = kernel;
   }
   Attribute attributes[2];
-  Config config = {{blocks, 1, 1}, {threads, 1, 1}, shared, call->stream, attributes, 0};
-  if (cluster > 1) attributes[config.count++] = (Attribute){CLUSTER_SIZE, {cluster, 1, 1}};
-  if (starts_early) attributes[config.count++] = (Attribute){EARLY_START, {1}};
-  for (int64_t i = 0; i < count; i++) arguments[i] = &buffers[i];
+  Config config = {
+      {launch->blocks, 1, 1}, {launch->threads, 1, 1}, launch->shared, call->stream, attributes, 0};
+  if (launch->cluster > 1)
+    attributes[config.count++] = (Attribute){CLUSTER_SIZE, {launch->cluster, 1, 1}};
+  if (launch->starts_early) attributes[config.count++] = (Attribute){EARLY_START, {1}};
+  for (int64_t i = 0; i < launch->count; i++) arguments[i] = &launch->arguments[i];
   TRY(cuLaunchKernelEx(&config, kernel, arguments, 0));
   return 0;
 }

@@ -71,14 +71,20 @@ def _lower_cuda(call: Call) -> tuple[Functions, Functions]:
 
     def start_steps(slots: Expr) -> None:
         for index, step in call.chosen_steps(slots):
-            kernel = kernels[index]
-            buffers = step.problem.buffers
-            addresses = T.alloc_buffer((len(buffers),), "int64")
-            for place, buffer in enumerate(buffers):
-                T.buffer_store(addresses, call.address(slots, buffer), [place])
-            sizes = kernel.blocks, step.plan.threads, kernel.shared_bytes, step.plan.cluster
-            arguments = T.address_of(addresses[0]), len(buffers)
-            extern("tbekit_launch", slots, index, *sizes, int(kernel.starts_early), *arguments)
+            kernel, sizes, plan = kernels[index], call.sizes(slots), step.plan
+            limits = min(most(kernel.shared_bytes), 2**31), most(plan.cluster), kernel.starts_early
+            geometry = kernel.blocks, plan.threads, kernel.shared_bytes, plan.cluster
+            addresses = [call.address(slots, buffer) for buffer in step.problem.buffers]
+            count = len(addresses) + len(kernel.sizes)
+            fields = [
+                *map(sizes, (*geometry, *limits, count)),
+                *addresses,
+                *map(sizes, kernel.sizes),
+            ]
+            launch = T.alloc_buffer((len(fields),), "int64")  # a Launch of launch_cuda.c
+            for place, value in enumerate(fields):
+                T.buffer_store(launch, typed(value, "int64"), [place])
+            extern("tbekit_launch", slots, index, T.address_of(launch[0]))
 
     host = {"tbekit_steps": function("tbekit_steps", {"call": "handle"}, start_steps)}
     return {f"step{index}": kernel.function for index, kernel in enumerate(kernels)}, host
@@ -123,6 +129,8 @@ def _compile_cuda(lowered: Lowered) -> tuple[str, bytes]:
     # TVM's preamble includes headers that nothing here uses, and that nvcc is slow to read.
     source = INTRINSICS + "".join(generated.partition('extern "C"')[1:])
     command = [nvcc, "-cubin", "-w", f"-arch={arch}", "kernel.cu"]
+    # Which products are fused into sums may differ between two kernels for the same rows.
+    command += ["-fmad=false"] * lowered.call.program.batch_invariant
     cubin = toolchain.run(command, {"kernel.cu": source.encode()}, "kernel.cubin")
     baseline = Processor(family, "x86-64" if family == "x86_64" else None, 16)
     host = _object_file(_generate(lowered.host, baseline.llvm_target))

@@ -214,7 +214,10 @@ def within(extent: Extent, low: int, high: int, usual: int | None = None) -> Ext
     """`extent`, with the caller's word that it lies in this range wherever it is used."""
     if is_fixed(extent):
         return extent
-    return _derived("same", (extent,), max(low, least(extent)), min(high, most(extent)), usual)
+    unit = divisor(extent)  # which stays in sight
+    units = _summed((factors, c // unit) for factors, c in terms_of(extent).items())
+    ends = max(ceil_div(low, unit), least(units)), min(high // unit, most(units))
+    return unit * _derived("same", (units,), *ends, usual and ceil_div(usual, unit))
 
 
 def _quotient(a: Extent, b: Extent) -> Extent:
