@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from tbekit.descriptors.dtypes import itemsize
-from tbekit.descriptors.sizes import Flag, both, ceil_div, is_fixed, most, typical
+from tbekit.descriptors.sizes import Flag, both, ceil_div, divisor, is_fixed, most, typical
 from tbekit.schedules.nodes import Node, cost
 from tbekit.schedules.problem import Problem, Sweep
 
@@ -49,10 +49,10 @@ class Nest:
 
     @property
     def fits(self) -> Flag:
-        """Whether its axes are as long as its vectors."""
+        """Whether its axes are as long as its vectors, or else empty."""
         along = self.problem.axes[self.plan.lane_axis].shortest
         needs = (along, self.plan.lanes), (self.rows, self.plan.group)
-        return both(*(extent >= lanes for extent, lanes in needs if lanes > 1))
+        return both(*(extent >= lanes for extent, lanes in needs if divisor(extent) < lanes))
 
     @cached_property
     def block(self) -> tuple[int, ...]:
