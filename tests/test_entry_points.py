@@ -198,7 +198,7 @@ REFUSED = [
     (case("arg_max_d", tensor((3, 0)), 1), "empty"),
     (case("arg_min_with_value", tensor((0, 3)), 0), "empty"),
     (case("arg_max_d", tensor((2**31 + 1,)), 0), "int32; int64"),
-    (case("lp_norm", X, p=-1), "p; -1"),
+    (case("lp_norm", X, p="two"), "p; two"),
     (case("lp_norm", X, p=10**400), "p; fits float32"),
     (case("lp_norm", X, epsilon=1e39), "epsilon; fits float32"),
     (case("reduce_sum_d", tensor((2,), "int8", scale=1e-40), 0), "scale; positive"),

@@ -34,7 +34,7 @@ def evaluate(call, x):
         ("reduce_prod_d", {"keep_dims": True}, X.prod(1, keepdims=True)),
         ("reduce_l1_d", {}, np.linalg.norm(X, 1, 1)),
         ("euclidean_norm_d", {}, np.linalg.norm(X, 2, 1)),
-        *(("lp_norm", {"p": p}, np.linalg.norm(X, float(p), 1)) for p in (0, 3, "inf", "-inf")),
+        *(("lp_norm", {"p": p}, np.linalg.norm(X, float(p), 1)) for p in (0, 3, -2, "inf", "-inf")),
         ("square_sum_v1", {}, (X * X).sum(1, keepdims=True)),
         ("custom_l2_loss", {}, np.vdot(X, X) / 2),
         ("reduction", {"operation": 2, "coeff": 3}, 3 * abs(X).sum((1, 2))),

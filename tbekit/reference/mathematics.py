@@ -190,12 +190,12 @@ def lp_norm(p: Problem) -> Estimate:
     elif power in (1, 2):
         result = total_of_magnitudes(p) if power == 1 else norm(p)
     else:
-        largest = p.max(sizes)
-        unit = np.where(np.isfinite(largest) & (largest > 0), largest, 1)
+        leading = p.max(sizes) if power > 0 else p.min(sizes)
+        unit = np.where(np.isfinite(leading) & (leading > 0), leading, 1)
         value = unit * p.accurate_sum((sizes / unit) ** power) ** (1 / power)
         # A power is exp(p * log x), so the rounding of a logarithm becomes a relative error.
-        logarithms = 4 + 2 * abs(np.log(value)) + math.log(p.length + 1) / power
-        share = (p.sum_error + 4 * p.epsilon) / power + p.epsilon * logarithms
+        logarithms = 4 + 2 * abs(np.log(value)) + math.log(p.length + 1) / abs(power)
+        share = (p.sum_error + 4 * p.epsilon) / abs(power) + p.epsilon * logarithms
         result = Estimate(value, share * value)
     floor = p.arguments.get("epsilon", 1e-12)
     slack = np.where(result.value <= floor, p.epsilon * abs(floor), result.slack)

@@ -152,14 +152,13 @@ def _open_sizes(operand: _Input, extents: Mapping[int, int]) -> Sizes:
 def _logical_bounds(x: Tensor, ranges: Any) -> list[Bounds]:
     """A range is of a physical axis, so that of a blocked axis counts its blocks."""
     bounds: list[Bounds] = []
+    stated = ranges or [(0, None)] * len(x.shape)
     for axis, extent in enumerate(x.format.ori_shape):
         place, block = x.format.owners.index(axis), x.format.blocks.get(axis, 1)
         if extent != -1:
             bounds.append((extent, extent))
             continue
-        low = high = x.shape[place]
-        if low == -1:
-            low, high = ranges[place] if ranges else (0, None)
+        low, high = (x.shape[place],) * 2 if x.shape[place] != -1 else stated[place]
         bounds.append((max(0, (low - 1) * block + 1), math.inf if high is None else high * block))
     return bounds
 

@@ -114,7 +114,7 @@ def random_call(rng):
     if op in SOFTMAX_OPS:
         options["beta"] = rng.choice([1.0, 1.0, 0.3, 2.0])
     if op == "lp_norm":
-        options["p"] = rng.choice([0, 1, 2, 3, 1.5, "inf", "-inf"])
+        options["p"] = rng.choice([0, 1, 2, 3, 1.5, -2, "inf", "-inf"])
     if op == "reduction":
         options |= {"operation": rng.randint(1, 4), "coeff": rng.choice([1.0, -0.3])}
     return case(op, x, random_axes(rng, op, x), **options)

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-import tbekit.torch
 import torch
 
+import tbekit.torch
 from harness.targets import Mode
 
 _HOMES = {"vector_norm": torch.linalg, "layer_norm": torch.nn.functional}
