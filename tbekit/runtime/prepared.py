@@ -1,7 +1,6 @@
 """Calls of cached kernels, worked out once for each shape of the arguments."""
 
 from contextlib import nullcontext
-from functools import partial
 from typing import Any, NamedTuple
 
 from tbekit.config import current_config
@@ -9,7 +8,7 @@ from tbekit.descriptors.layouts import Shape
 from tbekit.descriptors.tensors import TensorSpec
 from tbekit.errors import TbeError
 from tbekit.runtime import cache, cuda_driver, hardware
-from tbekit.runtime.binary import Binding, Call
+from tbekit.runtime.binary import Binary, Binding, Call
 from tbekit.runtime.forms import Form
 from tbekit.runtime.frameworks.base import Framework, naming
 from tbekit.runtime.launch import launch
@@ -30,7 +29,7 @@ class Result(NamedTuple):
     dtype: str
 
 
-_kernels = cache.Memo()
+_binaries = cache.Memo()
 
 
 def bind(op: str, device: str, **arguments: Any) -> Binding:
@@ -41,21 +40,17 @@ def bind(op: str, device: str, **arguments: Any) -> Binding:
     """
     operands = [value for value in arguments.values() if type(value) is Operand]
     results = [value for value in arguments.values() if type(value) is Result]
-    built = {name: _as_built(value) for name, value in arguments.items()}
-    key = op, device, repr(built), current_config().batch_invariant
-    kernel = _kernels.get(key) or _kernels.remember(key, _load(op, built, device))
+    request = *arguments, *map(_without_sizes, arguments.values())
+    key = op, device, request, current_config().batch_invariant
+    binary = _binaries.get(key) or _binaries.remember(key, _load(op, arguments, device))
+    places = binary.dimensions.places.values()
     inputs, outputs = (
         tuple([TensorSpec.plain(tuple(each.shape), each.dtype) for each in group])
         for group in (operands, results)
     )
-    whole = kernel.binary.at({})
-
-    def run(f: Call, *ts: Any) -> None:
-        specs = kernel.inputs + kernel.outputs
-        f(*(t.reshape(s.shape) for t, s in zip(ts, specs, strict=True)))
-
-    taken = tuple(bool(s.size) for s in inputs + outputs)
-    return Binding(inputs, outputs, partial(run, whole.run), partial(run, whole.run_bits), taken)
+    return binary.told(
+        [operands[number].form.sizes[axis] for number, axis in places], inputs, outputs
+    )
 
 
 def call_of(binding: Binding, framework: Framework, array_type: type, copies: bool = True) -> Call:
@@ -72,16 +67,23 @@ def call_of(binding: Binding, framework: Framework, array_type: type, copies: bo
     return framework.short_path(binding, array_type, checked, copies) or checked
 
 
-def _as_built(value: Any) -> Any:
+def _without_sizes(value: Any) -> Any:
     if type(value) is Operand:
-        return {"shape": value.form.sizes, "dtype": value.dtype}
+        return value.form.shape, value.dtype
+    return value.dtype if type(value) is Result else value
+
+
+def _as_argument(value: Any) -> Any:
+    if type(value) is Operand:
+        return {"shape": value.form.shape, "dtype": value.dtype}
     return {"dtype": value.dtype} if type(value) is Result else value
 
 
-def _load(op: str, arguments: dict[str, Any], device: str) -> Any:
+def _load(op: str, arguments: dict[str, Any], device: str) -> Binary:
+    arguments = {name: _as_argument(value) for name, value in arguments.items()}
     kind, _, ordinal = device.partition(":")
     if kind not in ("cpu", "cuda"):
         raise TbeError(f"device {device} is not supported; use the CPU or an NVIDIA GPU")
     with cuda_driver.using(int(ordinal)) if kind == "cuda" else nullcontext():
         arch = hardware.gpu_arch() if kind == "cuda" else hardware.best_processor_arch()
-        return cache.cached_kernel(op, arguments, arch)
+        return cache.cached_kernel(op, arguments, arch).binary

@@ -1,0 +1,132 @@
+"""From a function's arguments to a prepared call, which is kept for arguments like them."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from tbekit.config import current_config
+from tbekit.descriptors import dtypes
+from tbekit.descriptors.attributes import is_sequence, parse_axis, parse_flag
+from tbekit.descriptors.layouts import Shape
+from tbekit.errors import TbeError
+from tbekit.functional.recipes import DTYPES, FUNCTIONS, Kind, Recipe
+from tbekit.runtime import cache
+from tbekit.runtime.binary import Call
+from tbekit.runtime.forms import merged
+from tbekit.runtime.frameworks import framework_of
+from tbekit.runtime.frameworks.base import Framework, naming
+from tbekit.runtime.prepared import Operand, Result, bind, call_of
+
+_calls = cache.Memo()
+_traits: dict[type, Callable[[Any], Hashable]] = {}
+_find_call = _calls.get
+
+
+def apply(name: str, x: Any, axis: Any, keepdims: Any, option: Any) -> Any:
+    try:
+        # True and 1.0 equal 1, but are no axes.
+        key: Any = (
+            name,
+            type(x),
+            _traits[type(x)](x),
+            type(axis),
+            axis,
+            keepdims,
+            option,
+            current_config().batch_invariant,
+        )
+        call = _find_call(key)
+    except Exception:  # a new type of array, a list of axes, or something to refuse
+        if type(axis) is list:
+            return apply(name, x, tuple(axis), keepdims, option)
+        key = call = None
+    try:
+        return (call or _prepare(key, name, x, axis, keepdims, option))(x)
+    except TbeError as error:
+        raise TbeError(f"{name}: {error}") from error.__cause__
+
+
+def _prepare(key: Hashable, name: str, x: Any, axis: Any, keepdims: Any, option: Any) -> Call:
+    framework = naming("x", framework_of, x)
+    shape, dtype, device = naming("x", framework.describe, x)
+    if dtype not in DTYPES:
+        raise TbeError(f"x has dtype {dtype}; use one of {', '.join(DTYPES)}")
+    kind, make_recipe = FUNCTIONS[name]
+    axes, keepdims = _parse_axes(axis, shape, kind), parse_flag(keepdims, "keepdims")
+    recipe = _held_by(framework, make_recipe(dtype, option), dtype)
+    casts = [each for each in recipe.casts if each != dtype]
+
+    # The order in memory decides the order of the additions, and which index comes first.
+    may_permute = not (
+        casts or current_config().batch_invariant or (kind is Kind.INDEX and axis is None)
+    )
+    order = framework.memory_order(x) if may_permute else None
+    if order:
+        shape, axes = tuple(shape[a] for a in order), {order.index(a) for a in axes}
+    form = merged(shape, axes, dtypes.itemsize(recipe.casts[-1]))
+    entry = recipe.entry
+    arguments = {
+        entry.x: Operand(shape, recipe.casts[-1], form),
+        entry.y: Result(_result_shape(shape, axes, keepdims, kind), recipe.computed),
+        entry.axes: form.axes[0] if kind is Kind.INDEX else form.axes,
+    }
+    binding = bind(entry.op, device, **arguments, **dict(recipe.options))
+    call = call_of(binding, framework, type(x), copies=bool(casts) or not framework.is_ready(x))
+    if order:
+        whole = keepdims or kind is Kind.NORMALIZATION
+        kept = [a for place, a in enumerate(order) if whole or place not in axes]
+        call = _permuting(call, framework, order, sorted(range(len(kept)), key=kept.__getitem__))
+    if casts or recipe.result != recipe.computed:
+        call = _casting(call, framework, casts, recipe)
+    if key is None:
+        _traits[type(x)] = framework.traits
+    else:
+        _calls.remember(key, call)
+    return call
+
+
+def _parse_axes(axis: Any, shape: Shape, kind: Kind) -> set[int]:
+    if axis is None:
+        axes = set(range(len(shape)))
+    elif is_sequence(axis) and kind is not Kind.INDEX:
+        axes = {parse_axis(each, shape, "axis") for each in axis}
+        if len(axes) < len(axis):
+            raise TbeError(f"axis {axis} names an axis twice; give each once")
+    else:
+        axes = {parse_axis(axis, shape, "axis")}
+    if kind in (Kind.EXTREME, Kind.INDEX) and not all(shape[a] for a in axes):
+        raise TbeError(f"x has shape {shape}, and no element to pick along an empty axis")
+    return axes
+
+
+def _held_by(framework: Framework, recipe: Recipe, dtype: str) -> Recipe:
+    """The recipe in types that the array's library has."""
+    casts = tuple(each if each == dtype else framework.nearest(each) for each in recipe.casts)
+    if dtype == "uint32" and casts[-1] == "int32":
+        raise TbeError(f"x has dtype uint32, which needs int64, and {framework.name} has none now")
+    computed, result = framework.nearest(recipe.computed), framework.nearest(recipe.result)
+    return Recipe(recipe.entry, casts, computed, result, recipe.options)
+
+
+def _result_shape(shape: Shape, axes: set[int], keepdims: bool, kind: Kind) -> Shape:
+    if kind is Kind.NORMALIZATION:
+        return shape
+    if keepdims:
+        return tuple([1 if axis in axes else size for axis, size in enumerate(shape)])
+    return tuple([size for axis, size in enumerate(shape) if axis not in axes])
+
+
+def _permuting(call: Call, framework: Framework, order: Sequence[int], back: Sequence[int]) -> Call:
+    permuted = framework.permuted
+    if back == sorted(back):
+        return lambda x: call(permuted(x, order))
+    return lambda x: permuted(call(permuted(x, order)), back)
+
+
+def _casting(call: Call, framework: Framework, casts: Sequence[str], recipe: Recipe) -> Call:
+    def converted(x: Any) -> Any:
+        for dtype in casts:
+            x = framework.cast(x, dtype)
+        y = call(x)
+        return y if recipe.result == recipe.computed else framework.cast(y, recipe.result)
+
+    return converted
