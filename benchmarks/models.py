@@ -6,7 +6,6 @@ It downloads the models from the Hugging Face hub, and fails if a prediction or 
 import argparse
 import contextlib
 import time
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -62,15 +61,13 @@ class Stopwatch(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.seconds: Counter[str] = Counter()
-        self.calls: Counter[str] = Counter()
+        self.seconds: list[float] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         start = time.perf_counter()
         result = func(*args, **kwargs or {})
         if func in MATCHES:
-            self.seconds[MATCHES[func].name] += time.perf_counter() - start
-            self.calls[MATCHES[func].name] += 1
+            self.seconds.append(time.perf_counter() - start)
         return result
 
 
@@ -83,7 +80,7 @@ def timed(model: Any, inputs: dict[str, Any], context: Any) -> Times:
     start = time.perf_counter()
     with context(), Stopwatch() as watch:
         model(**inputs)
-    return Times(sum(watch.seconds.values()), time.perf_counter() - start)
+    return Times(sum(watch.seconds), time.perf_counter() - start)
 
 
 def row(model: Any, inputs: dict[str, Any]) -> list[str]:
@@ -101,7 +98,7 @@ def row(model: Any, inputs: dict[str, Any]) -> list[str]:
     names = ", ".join(f"{count} {name}" for name, count in taken.calls.most_common())
     return [
         f"{error:.0e}",
-        f"{taken.count} of {seen.calls.total()}: {names}",
+        f"{taken.count} of {len(seen.seconds)}: {names}",
         f"{before.calls * 1e3:.2f} → {after.calls * 1e3:.2f}",
         f"{before.whole * 1e3:.0f} → {after.whole * 1e3:.0f}",
     ]

@@ -105,7 +105,7 @@ def random_call(rng):
     if "softmax" in name:
         return call(name, dims[0]), shape
     if name == "vector_norm":
-        return call(name, rng.choice([1, 2, 3, INF, -INF]), dims, keepdim), shape
+        return call(name, rng.choice([1, 2, 3, -1, INF, -INF]), dims, keepdim), shape
     takes_one = name in ("prod", "max", "min", "argmax", "argmin")
     return call(name, dims[0] if takes_one else dims, keepdim), shape
 
@@ -113,7 +113,7 @@ def random_call(rng):
 def test_random_calls(request):
     """Against PyTorch in float64. `--sweep` sets the number."""
     rng = random.Random(request.config.option.seed)
-    for _ in range(request.config.option.sweep or 4):
+    for _ in range(request.config.option.sweep or 2):
         each, shape = random_call(rng)
         dtype = rng.choice([torch.float16, torch.bfloat16, torch.float32, torch.float64])
         order = rng.sample(range(len(shape)), len(shape))

@@ -5,6 +5,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import tbekit.torch as tt  # noqa: E402
+from harness.targets import Mode  # noqa: E402
 from harness.torch_calls import (  # noqa: E402
     DIFFERENTIABLE,
     DISCRETE,
@@ -23,7 +24,9 @@ SLEEP_CYCLES = 200_000_000
 
 
 @pytest.fixture
-def device(cached):
+def device(cached, request):
+    if cached.mode is Mode.COMPILE and not request.config.option.build_into:
+        pytest.skip("too many kernels to compile without running them")
     return device_of(cached)
 
 
@@ -97,17 +100,29 @@ def test_autocast_gives_pytorch_types(each):
                 torch.set_autocast_enabled(device, False)
 
 
-@pytest.mark.parametrize("each", [call("prod", -1), call("softmax", -1)], ids=str)
-def test_autocast_values(device, each):
-    x = sample(7, WIDTH, dtype=torch.bfloat16, device=device)
-    widened = with_gradients(lambda x: getattr(tt, each.name)(x, -1, dtype=torch.float32), x)
-    compiled = torch.compile(each.ours, fullgraph=True, backend="aot_eager")
-    with torch.autocast(device, torch.bfloat16):
-        theirs = each.theirs(x)
-        if theirs.dtype == torch.float32:
-            assert_same(with_gradients(each.ours, x), widened, rtol=0, atol=0)
-        assert_same(each.ours(x), theirs)
-        assert_same(compiled(x), theirs)
+def check_autocast(each, x, *parameters):
+    """For a call that autocast computes in float32."""
+    operator = getattr(torch.ops.tbekit, each.name)
+    widened = with_gradients(
+        lambda x, *rest: operator(x, *each.args, *rest, dtype=torch.float32), x, *parameters
+    )
+    assert_same(widened, with_gradients(lambda x, *p: each.theirs(x.float(), *p), x, *parameters))
+    if each.name == "prod" or x.is_cuda:
+        compiled = torch.compile(each.ours, fullgraph=True, backend="aot_eager")
+        for function in (each.ours, compiled):
+            cast = torch.autocast(x.device.type, torch.bfloat16)(function)
+            assert_same(with_gradients(cast, x, *parameters), widened, rtol=0, atol=0)
+
+
+def test_autocast_product(device):
+    check_autocast(call("prod", -1), sample(7, WIDTH, dtype=torch.bfloat16, device=device))
+
+
+@pytest.mark.only("cuda")
+@pytest.mark.parametrize("each", [call("softmax", -1), call("layer_norm", (768,))], ids=str)
+def test_autocast_on_a_gpu(device, each):
+    x, *parameters = inputs_for(each, 7, 768, dtype=torch.float32, device=device)
+    check_autocast(each, x.bfloat16(), *parameters)
 
 
 @pytest.fixture

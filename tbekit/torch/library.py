@@ -1,12 +1,12 @@
 """A torch.library operator, with a way around the dispatcher for calls that nothing observes."""
 
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
 from torch import _C, Tensor
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from tbekit.config import current_config
 from tbekit.errors import TbeError
@@ -83,7 +83,7 @@ class TorchOperator:
         self._defaults = tuple(parameter.default_value for parameter in parameters[1:])
         self._is_tensor = ["Tensor" in str(parameter.type) for parameter in parameters]
         self._others = [place for place, found in enumerate(self._is_tensor[1:]) if found]
-        self._function = gradient and _function(self.name, gradient, self._is_tensor)
+        self._record = gradient and _recorder(self.name, gradient, self._is_tensor)
 
         OPERATORS.append(self)
         torch.library.register_fake(self.overload, self._fake, lib=_LIBRARY)
@@ -96,22 +96,29 @@ class TorchOperator:
     def call(self, x: Tensor, *rest: Any) -> Any:
         """The same as `overload` with every argument. Each layer of that costs microseconds."""
         if (
-            is_compiling()
+            is_dynamo_compiling()
+            or type(x) not in PLAIN_TYPES
             or _has_torch_function(x)
-            or not is_ordinary(x)
             or _dispatch_modes()
             or is_transforming()
             or is_tracing()
             or _is_profiling()
             or forward_ad._current_level >= 0
-            or (self._others and not self._are_ordinary(rest))
         ):
             return self._dispatch(x, rest)
         if self._float32_on and _any_autocast():
             rest = self.autocast(x, rest)
-        if (x.requires_grad or self._others) and _is_grad_enabled():
-            return self._recorded(self._run, x, rest)
-        return self._run(x, rest)
+        records = _is_grad_enabled() and (
+            _any_requires_grad(x, *rest) if self._others else x.requires_grad
+        )
+        if not records:
+            try:
+                return self._run(x, rest, False)
+            except Exception:
+                pass  # the steps below prepare the call, or say why not
+        if not all(map(is_ordinary, self._tensors(x, rest))):
+            return self._dispatch(x, rest)
+        return self._recorded(self._run, x, rest) if records else self._run(x, rest)
 
     def autocast(self, x: Tensor, rest: tuple[Any, ...]) -> tuple[Any, ...]:
         device = x.device.type
@@ -129,44 +136,41 @@ class TorchOperator:
             self.job(x, rest)  # the dispatcher and the compiler would wrap a refusal in their own
         return self.overload(x, *rest)
 
-    def _are_ordinary(self, rest: tuple[Any, ...]) -> bool:
-        for place in self._others:
-            if rest[place] is not None and not is_ordinary(rest[place]):
-                return False
-        return True
+    def _tensors(self, x: Tensor, rest: tuple[Any, ...]) -> list[Tensor]:
+        return [x, *[rest[i] for i in self._others if rest[i] is not None]] if self._others else [x]
 
     def _recorded(self, run: Callable[..., Any], x: Tensor, rest: tuple[Any, ...]) -> Any:
         """`run(x, rest)` with gradients enabled."""
         if not _any_requires_grad(x, *rest):
             return run(x, rest)
-        if self._function:
+        if self._record:
             if is_transforming():
                 raise TbeError(self._refusal("the gradients of torch.func"))
-            return self._function.apply(run, x, *rest)
+            return self._record(run, x, *rest)
         if self._others:
             raise TbeError(self._refusal("a gradient of its own"))
         return run(x.detach(), rest)  # the result is an index or a truth value
 
-    def _run(self, x: Tensor, rest: tuple[Any, ...]) -> Any:
-        tensors, options = [x], rest
+    def _run(self, x: Tensor, rest: tuple[Any, ...], may_prepare: bool = True) -> Any:
+        options, others = rest, ()
         if self._others:
-            options = tuple(map(_traits, rest))
-            tensors += [rest[place] for place in self._others if rest[place] is not None]
+            options, others = _split(rest, self._others)
+        strides, invariant = x.is_contiguous() or x.stride(), current_config().batch_invariant
+        key = x.shape, strides, x.dtype, x.get_device(), options, invariant
         try:
-            key = x.shape, x.stride(), x.dtype, x.device, options, current_config().batch_invariant
-            prepared = self._prepared.get(key)
-        except TypeError:
-            if list not in map(type, rest):
-                self.job(x, rest)
+            prepared = self._prepared[key]
+        except (KeyError, TypeError):
+            if list in map(type, rest):  # which cannot be a key
+                rest = tuple([tuple(each) if type(each) is list else each for each in rest])
+                return self._run(x, rest, may_prepare)
+            if not may_prepare:
                 raise
-            return self._run(x, tuple(tuple(a) if type(a) is list else a for a in rest))
-        if prepared is None:
-            prepared = self._prepared.remember(key, self._prepare(tensors, rest))
-        return prepared(*tensors)
+            prepared = self._prepared.remember(key, self._prepare(x, rest))
+        return prepared(x, *others) if others else prepared(x)
 
-    def _prepare(self, tensors: list[Tensor], rest: tuple[Any, ...]) -> Callable[..., Any]:
-        call = prepare(self.job(tensors[0], rest), tensors)
-        return (lambda *tensors: call(*tensors)[::-1]) if self._reverses_results else call
+    def _prepare(self, x: Tensor, rest: tuple[Any, ...]) -> Callable[..., Any]:
+        call = prepare(self.job(x, rest), self._tensors(x, rest))
+        return (lambda x: call(x)[::-1]) if self._reverses_results else call
 
     def job(self, x: Tensor, rest: tuple[Any, ...]) -> Job:
         try:
@@ -193,7 +197,7 @@ class TorchOperator:
             with _C._AutoDispatchBelowAutograd():
                 return self.overload.redispatch(keys & _C._after_autograd_keyset, x, *rest)
 
-        if (self._function or self._others) and in_forward_mode() and _any_tangent(x, *rest):
+        if (self._record or self._others) and in_forward_mode() and _any_tangent(x, *rest):
             raise TbeError(self._refusal("forward-mode derivatives"))
         rest = self.completed(rest)
         return self._recorded(run, x, rest) if _is_grad_enabled() else run(x, rest)
@@ -215,10 +219,14 @@ class TorchOperator:
         )
 
 
-def _traits(argument: Any) -> Hashable:
-    if isinstance(argument, Tensor):
-        return argument.shape, argument.dtype, argument.device
-    return argument
+def _split(rest: tuple[Any, ...], places: list[int]) -> tuple[Any, Any]:
+    """The arguments with what decides a call in place of each tensor, and then those tensors."""
+    options, tensors = list(rest), []
+    for place in places:
+        if (tensor := rest[place]) is not None:
+            options[place] = type(tensor), tensor.shape, tensor.dtype
+            tensors.append(tensor)
+    return tuple(options), tensors
 
 
 def _any_tangent(*arguments: Any) -> bool:
@@ -226,8 +234,8 @@ def _any_tangent(*arguments: Any) -> bool:
     return any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
 
 
-def _function(name: str, gradient: Gradient, is_tensor: list[bool]) -> Any:
-    """The autograd Function. Its first argument computes the result."""
+def _recorder(name: str, gradient: Gradient, is_tensor: list[bool]) -> Any:
+    """`apply` of an autograd Function, whose first argument computes the result."""
     options = [place for place, found in enumerate(is_tensor) if not found]
 
     def forward(ctx: Any, run: Callable[..., Any], *arguments: Any) -> Any:
@@ -243,4 +251,6 @@ def _function(name: str, gradient: Gradient, is_tensor: list[bool]) -> Any:
         return None, *[next(grads) if tensor else None for tensor in is_tensor]
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    return type(f"Tbekit{name.title().replace('_', '')}", (torch.autograd.Function,), methods)
+    function = type(f"Tbekit{name.title().replace('_', '')}", (torch.autograd.Function,), methods)
+    # Function's own `apply` adds only what torch.func needs, and takes as long as a small call.
+    return _C._FunctionBase.__dict__["apply"].__get__(None, function)

@@ -144,8 +144,6 @@ def vector_norm(x: Tensor, order: Any, dim: Any, keepdim: Any, dtype: Any) -> Jo
         raise TbeError(f"dtype {dtype} cannot hold the input's {x.dtype}; give a wider one")
     is_infinite = isinstance(order, float) and abs(order) == math.inf
     order = order if is_infinite else parse_real(order, "ord")
-    if -math.inf < order < 0:
-        raise TbeError(f"ord {order} is not supported; give 0 or more, inf or -inf")
     attributes = {"p": order, "epsilon": 0.0}
     job = _reduction("lp_norm", x, axes_of(x.shape, dim), keepdim, result, attributes=attributes)
     return _require_elements(job) if is_infinite or order < 0 else job

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch.compiler import is_compiling
+from torch import Tensor, is_grad_enabled
+from torch._C._autograd import _top_saved_tensors_default_hooks
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from tbekit.torch import functions
@@ -20,6 +21,7 @@ from tbekit.torch.library import (
     is_transforming,
 )
 
+_PARAMETER_TYPES = (*PLAIN_TYPES, type(None))
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 
 
@@ -44,6 +46,8 @@ def _layer_norm(
     eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> Tensor:
+    if type(weight) not in _PARAMETER_TYPES or type(bias) not in _PARAMETER_TYPES:
+        raise Unsupported("a subclass may know only PyTorch's operators")
     return functions.layer_norm(input, normalized_shape, weight, bias, eps)
 
 
@@ -109,46 +113,43 @@ class enabled(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        match = MATCHES.get(func)
-        if match is not None:
-            given, options = _spelled_as_ours(args, kwargs)
-            if _is_suitable(match, given, options):
+        if (match := MATCHES.get(func)) is not None:
+            name, function, keywords = match
+            given, options = args, kwargs
+            if not keywords.issuperset(kwargs):
+                given, options = _spelled_as_ours(args, kwargs)
+            if keywords.issuperset(options) and _is_suitable(given):
                 try:
-                    result = match.function(*given, **options)
+                    result = function(*given, **options)
                 except Unsupported:
                     pass  # PyTorch computes it, or raises its own error
                 else:
-                    if not is_compiling():
-                        self.calls[match.name] += 1
+                    if not is_dynamo_compiling():
+                        self.calls[name] += 1
                     return result
         return func(*args, **kwargs)
 
 
 def _spelled_as_ours(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    if not kwargs:
-        return args, kwargs
     options = {_NUMPY_NAMES.get(k, k): v for k, v in kwargs.items() if k != "out" or v is not None}
     if not args and "input" in options:
         args = (options.pop("input"),)
     return args, options
 
 
-def _is_suitable(match: Match, args: Any, options: dict[str, Any]) -> bool:
+def _is_suitable(args: Any) -> bool:
     """PyTorch has checked the call against its own signatures before a mode sees it."""
-    if not args or not match.keywords.issuperset(options):
+    if not args or (len(args) > 1 and isinstance(args[1], Tensor)):  # such as max(a, b)
         return False
-    tensors = [value for value in (*args, *options.values()) if isinstance(value, Tensor)]
-    if len(tensors) > 1 and match.name != "layer_norm":  # such as max(a, b)
-        return False
-    if is_compiling():
-        return all(type(t) in PLAIN_TYPES and t.device.type in ("cpu", "cuda") for t in tensors)
+    x = args[0]
+    if is_dynamo_compiling():
+        return type(x) in PLAIN_TYPES and x.device.type in ("cpu", "cuda")
     if is_transforming() or in_forward_mode() or is_tracing() or _may_be_recomputed():
         return False
     # A kernel would read a copy of an expanded tensor, which may not fit in memory.
-    x = args[0]
-    return all(map(is_ordinary, tensors)) and (x.is_contiguous() or 0 not in x.stride())
+    return is_ordinary(x) and (x.is_contiguous() or 0 not in x.stride())
 
 
 def _may_be_recomputed() -> bool:
     """A checkpoint is recomputed outside any mode, and must then save the same tensors again."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return is_grad_enabled() and _top_saved_tensors_default_hooks(True) is not None
