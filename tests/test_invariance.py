@@ -13,8 +13,8 @@ from tbekit import reference
 
 BATCHES = (1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 31, 64, 131, 256, 1000, 2049, 4096)
 WIDTHS = (1, 2, 3, 4, 7, 10, 16, 33, 49, 128, 197, 768, 1001, 4096, 8191, 50257, 262144, 1100003)
-# The different rows that batches are made of. A prime, so that each meets every lane.
-ROWS = 7
+# The different rows that batches are made of. In short rows, few show another order of work.
+MOST_ROWS, SAMPLE_ELEMENTS = 251, 300_000
 MOST_ELEMENTS = 4096 * 1001
 
 
@@ -53,14 +53,17 @@ def assert_same_bits(first, second):
     assert not differing
 
 
+def rows_for(row_shape):
+    return min(MOST_ROWS, max(2, SAMPLE_ELEMENTS // math.prod(row_shape)))
+
+
 def batches_for(row_shape, batches=BATCHES):
     return [n for n in batches if n <= 3 or n * math.prod(row_shape) <= MOST_ELEMENTS]
 
 
 def check_every_batch(target, kernel, row_shapes):
     for row_shape in row_shapes:
-        rows = min(ROWS, max(2, 500_000 // math.prod(row_shape)))
-        sample = sample_rows(target, kernel, (rows, *row_shape))
+        sample = sample_rows(target, kernel, (rows_for(row_shape), *row_shape))
         for batch in batches_for(row_shape):
             assert_same_rows(target, kernel, sample, batch)
 
@@ -76,7 +79,7 @@ def sampled(*values):
         ("softmax_v2", "float32"),
         sampled("layer_norm", "float32"),
         sampled("reduce_mean_d", "float16"),
-        sampled("reduce_l2_d", "float32"),
+        ("reduce_l2_d", "float32"),
         sampled("reduce_prod_d", "float32"),
         sampled("lp_norm", "float64"),
         sampled("reduce_log_sum_exp_d", "float32"),
@@ -95,7 +98,7 @@ def test_middle_axis(target, op):
     check_every_batch(target, kernel, [(3, 5), (21, 33), (197, 4), (1000, 1), (40001, 3)])
     # The inner kept axis holds rows too.
     for length in (3, 21, 197, 4099, 100_003):
-        sample = sample_rows(target, kernel, (2, length, ROWS))
+        sample = sample_rows(target, kernel, (2, length, rows_for((2, length))))
         for batch in batches_for((2, length)):
             assert_same_rows(target, kernel, sample, batch, axis=-1)
 
@@ -104,15 +107,17 @@ def test_middle_axis(target, op):
 def test_kept_axis_between_reduced_ones(target):
     kernel = target.kernel(invariant("reduce_sum_d", (-1, -1, -1), "float32", [0, 2]))
     for outer, inner in [(3, 5), (16, 49), (8, 3136), (1001, 1), (1, 1001)]:
-        (x,), (sums,) = sample_rows(target, kernel, (outer, ROWS, inner))
+        (x,), (sums,) = sample_rows(target, kernel, (outer, rows_for((outer, inner)), inner))
         for batch in batches_for((outer, inner)):
-            picks = np.arange(batch) % ROWS
+            picks = np.arange(batch) % len(sums)
             with noting(f"shape {(outer, batch, inner)}"):
                 assert_same_bits(target.run(kernel, x.take(picks, 1))[0], sums[picks])
 
 
-@pytest.mark.sampled(llvm=0.15, cuda=0.2)
-@pytest.mark.parametrize("op", ["reduce_sum_d", "reduce_mean_d", "softmax_v2", "layer_norm"])
+@pytest.mark.sampled(llvm=0.1, cuda=0.15)
+@pytest.mark.parametrize(
+    "op", ["reduce_sum_d", "reduce_mean_d", "reduce_l2_d", "softmax_v2", "layer_norm"]
+)
 @pytest.mark.parametrize(
     "row_shape", [(3,), (10,), (128,), (197,), (1000,), (50257,), (300_000,), (49, 6)], ids=label
 )
@@ -124,6 +129,6 @@ def test_builds_for_other_batches_agree(target, op, row_shape):
     dynamic, *fixed = target.kernels(
         *(invariant(op, (batch, *row_shape), "float32") for batch in (-1, *batches))
     )
-    sample = sample_rows(target, dynamic, (ROWS, *row_shape))
+    sample = sample_rows(target, dynamic, (rows_for(row_shape), *row_shape))
     for batch, kernel in zip(batches, fixed, strict=True):
         assert_same_rows(target, kernel, sample, batch)
