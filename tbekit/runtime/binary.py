@@ -5,10 +5,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from tbekit.descriptors.layouts import Shape
-from tbekit.descriptors.sizes import Dimension, least, most
+from tbekit.descriptors.sizes import least, most
 from tbekit.descriptors.tensors import TensorSpec
 from tbekit.runtime.bounded import Bounded
-from tbekit.runtime.dimensions import Dimensions
+from tbekit.runtime.dimensions import Dimensions, Sizes
 from tbekit.runtime.library import Library
 
 # Up to here a call takes a few microseconds. Getting the GIL back can take milliseconds.
@@ -34,6 +34,7 @@ class Binary:
         self.dimensions = Dimensions(inputs)
         self._bindings = Bounded()
         specs, on_gpu = inputs + outputs, target == "cuda"
+        self._patterns = [(self.dimensions.pattern(spec.shape), spec.dtype) for spec in specs]
         self.taken = tuple(bool(spec.size) for spec in specs)
         has_bits = not on_gpu and any(spec.dtype == "bfloat16" and spec.size for spec in specs)
         names = "run", "run_bits" if has_bits else "run"
@@ -50,15 +51,13 @@ class Binary:
             elif most(nbytes) <= KEEP_GIL_BYTES:
                 self.entries = self._for_small
 
-    def at(self, values: Mapping[Dimension, int]) -> Binding:
+    def at(self, sizes: Sizes) -> Binding:
         """For arrays of the kernel's own shapes."""
-        inputs, outputs = self.inputs, self.outputs
-        if values:
-            inputs, outputs = (tuple(s.at(values) for s in specs) for specs in (inputs, outputs))
-        sizes = [values[each] for each in self.dimensions.places if self.dimensions.has_hidden]
-        return self.told(sizes, inputs, outputs)
+        specs = tuple([TensorSpec.plain(shape.at(sizes), dtype) for shape, dtype in self._patterns])
+        count = len(self.inputs)
+        return self.told(sizes if self.dimensions.has_hidden else (), specs[:count], specs[count:])
 
-    def told(self, sizes: list[int], inputs: Specs, outputs: Specs) -> Binding:
+    def told(self, sizes: Sizes, inputs: Specs, outputs: Specs) -> Binding:
         """Given its dimensions as numbers, a binary takes any shape that has enough elements."""
         is_large = sum([spec.nbytes for spec in inputs + outputs]) > KEEP_GIL_BYTES
         run, run_bits = self._for_large if is_large else self._for_small

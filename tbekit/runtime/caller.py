@@ -63,8 +63,7 @@ class Caller:
         kernel, binary = self._kernel(), self.binary
         # The binary does not see tensors that are always empty, so it cannot check them.
         if kernel and all(binary.taken):
-            source = binary if binary.dimensions.places else binary.at({})
-            short_path = framework.short_path(source, array_type, self.dispatch, copies)
+            short_path = framework.short_path(binary, array_type, self.dispatch, copies)
             kernel.__call__ = short_path or self.dispatch
 
     def _checked_call(self, binary: Binary, inputs: Sequence[Any], out: Any, ori_shape: Any) -> Any:

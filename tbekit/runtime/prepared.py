@@ -59,7 +59,7 @@ def call_of(binding: Binding, framework: Framework, array_type: type, copies: bo
     Without `copies` it is a little quicker, but slow for an input that is not contiguous.
     """
 
-    def checked(*inputs: Any, **_: None) -> Any:
+    def checked(*inputs: Any) -> Any:
         for array in inputs:
             naming("an input", framework.describe, array)
         return launch(binding, framework, inputs)

@@ -102,7 +102,9 @@ def test_inputs_must_agree(target):
     [dx] = target.run(kernel, y, dy)
     np.testing.assert_array_equal(dx, y * (dy - (y * dy).sum(1, keepdims=True)))
     for rows in (3, 1, 0):
-        with pytest.raises(TbeError, match=rf"input 1 \({rows}, 6\) disagrees with input 0"):
+        with pytest.raises(
+            TbeError, match=rf"input 1 has shape \({rows}, 6\), but it must be \(4, 6\)"
+        ):
             target.run(kernel, y, dy[:rows])
     with pytest.raises(TbeError, match=r"takes 2 input\(s\), not 1"):
         target.run(kernel, y)
@@ -117,7 +119,7 @@ def test_ori_shape_says_where_the_padding_starts(target):
     assert kernel(x, out=y, ori_shape=(2, 19, 1, 1)).tolist() == [[[19]]] * 2
     for arguments, cause in [
         ({}, "give ori_shape="),
-        ({"ori_shape": (2, 16, 1, 1)}, "disagrees with ori_shape"),
+        ({"ori_shape": (2, 16, 1, 1)}, "since ori_shape is"),
         ({"ori_shape": (3, 17, 1, 1)}, r"built for \(2, -1, 1, 1\)"),
         ({"ori_shape": 17}, "is not a shape"),
         ({"ori_shape": (2, 17, 1, 1), "out": y.reshape(2)}, "out has shape"),
@@ -130,7 +132,7 @@ def test_ori_shape_says_where_the_padding_starts(target):
 def test_a_needless_ori_shape_is_checked(target):
     kernel, x = target.kernel(ROW_SUM), whole_numbers(3, 5)
     np.testing.assert_array_equal(kernel(x, ori_shape=(3, 5)), x.sum(1))
-    with pytest.raises(TbeError, match=r"ori_shape \(5, 3\) disagrees"):
+    with pytest.raises(TbeError, match=r"ori_shape is \(5, 3\), but it must be \(3, 5\)"):
         kernel(x, ori_shape=(5, 3))
 
 

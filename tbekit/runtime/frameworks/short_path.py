@@ -14,13 +14,13 @@ from tbekit.descriptors.tensors import TensorSpec
 from tbekit.runtime.binary import Binary, Binding, Call
 from tbekit.runtime.bounded import Bounded
 
-_TEMPLATE = """
+_FOR_KERNEL = """
 def make(run_once, sized, checked, dtypes):
     {dtypes}, = dtypes
     {once}
     def call({inputs_or_missing}, /, *more, out=None, ori_shape=None):
         try:
-            if not more and {inputs_are_plain}:
+            if not more and {inputs_are_plain} and {ori_shape_is_plain}:
                 {always}
                 if out is None:
                     {allocating}
@@ -34,6 +34,21 @@ def make(run_once, sized, checked, dtypes):
         except Exception:
             pass  # the checked call mends it or says why not
         return checked(*given({inputs}), *more, out=out, ori_shape=ori_shape)
+    return call
+"""
+_FOR_BINDING = """
+def make(run_once, sized, checked, dtypes):
+    {dtypes}, = dtypes
+    {once}
+    def call({inputs}):
+        try:
+            if {inputs_are_plain}:
+                {outputs} = {allocations}
+                run({exports})
+                return {outputs}
+        except Exception:
+            pass
+        return checked({inputs})
     return call
 """
 _MISSING = object()
@@ -73,6 +88,13 @@ class _Lookup(NamedTuple):
     by_ori_shape: bool
     changes_run: bool
 
+    @classmethod
+    def of(cls, binary: Binary) -> "_Lookup":
+        if binary.dimensions.has_hidden:  # told its dimensions, the binary checks no shape
+            return cls(tuple(range(len(binary.inputs))), by_ori_shape=True, changes_run=True)
+        numbers = {place.input for place in binary.dimensions.places.values() if place}
+        return cls(tuple(sorted(numbers)), by_ori_shape=False, changes_run=not binary.entries)
+
 
 class _ByShapes(Bounded):
     """Quicker than lru_cache, which would wrap a lone shape in another tuple."""
@@ -91,51 +113,53 @@ class _ByShapes(Bounded):
 def write_call(
     dialect: Dialect, source: Binding | Binary, parameters: Sequence[Parameter], checked: Call
 ) -> Call:
-    """`parameters` has one entry for each input, then for each output."""
+    """`parameters` has one entry for each input, then for each output.
+
+    The call of a Binary takes what a Kernel takes, and that of a Binding only the inputs.
+    """
+    template, lookup, run = _FOR_KERNEL, None, None
     sized: Any
     if isinstance(source, Binding):
-        lookup, run, sized = None, None, dialect.sized(source)
+        template, sized = _FOR_BINDING, dialect.sized(source)
+    elif not source.dimensions.places:
+        sized = dialect.sized(source.at(()))
     else:
-        dimensions = source.dimensions
-        # Given its dimensions as numbers, the binary checks no shape.
-        numbers = (
-            range(len(source.inputs))
-            if dimensions.has_hidden
-            else [p.input for p in dimensions.places.values() if p]
-        )
-        lookup = _Lookup(tuple(sorted({*numbers})), dimensions.has_hidden, not source.entries)
+        lookup = _Lookup.of(source)
         run = source.entries and source.entries[dialect.takes_bits]
         sized = _ByShapes(source, dialect, lookup)
+    make = _maker(template, dialect, tuple(parameters), len(source.inputs), lookup)
     dtypes = [dialect.dtype(spec.dtype) for spec in source.inputs + source.outputs]
-    call: Call = _maker(dialect, tuple(parameters), len(source.inputs), lookup)(
-        run, sized, checked, dtypes
-    )
+    call: Call = make(run, sized, checked, dtypes)
     return call
 
 
 @functools.cache
 def _maker(
-    dialect: Dialect, parameters: tuple[Parameter, ...], count: int, lookup: _Lookup | None
+    template: str,
+    dialect: Dialect,
+    parameters: tuple[Parameter, ...],
+    count: int,
+    lookup: _Lookup | None,
 ) -> Call:
     places = range(len(parameters))
     names = [f"a{place}" for place in places]
     plain, exports, allocations = (
-        [template.format(a=names[place], i=place) for place, template in enumerate(templates)]
-        for templates in zip(*parameters, strict=True)
+        [text.format(a=names[place], i=place) for place, text in enumerate(texts)]
+        for texts in zip(*parameters, strict=True)
     )
-    inputs_are_plain, outputs_are_plain = [*plain[:count], dialect.condition], plain[count:]
+    outputs_are_plain = plain[count:]
+    by_ori_shape = lookup and lookup.by_ori_shape
     if len(outputs_are_plain) > 1:  # unpacking would also take the rows of one array
         outputs_are_plain.insert(0, "type(out) is tuple")
-    if lookup and lookup.by_ori_shape:
+    if by_ori_shape:
         outputs_are_plain += [f"a{place}.shape == shape{place}" for place in places[count:]]
-    else:
-        inputs_are_plain.append("ori_shape is None")
-    source = _TEMPLATE.format(
+    source = template.format(
         dtypes=", ".join(f"dtype{place}" for place in places),
         inputs=", ".join(names[:count]),
         inputs_or_missing=", ".join(f"{name}=missing" for name in names[:count]),
         outputs=", ".join(names[count:]),
-        inputs_are_plain=" and ".join(inputs_are_plain),
+        inputs_are_plain=" and ".join([*plain[:count], dialect.condition]),
+        ori_shape_is_plain="True" if by_ori_shape else "ori_shape is None",
         outputs_are_plain=" and ".join(outputs_are_plain),
         allocations=", ".join(allocations[count:]),
         exports=", ".join(exports),
