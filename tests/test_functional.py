@@ -220,10 +220,10 @@ def test_strict_arrays():
         ("max", "int16", {"keepdims": True}),
         ("argmax", "float32", {"axis": 1}),
     ]:
-        x = xp.asarray(sample(3, 5, dtype=dtype))
+        x = xp.asarray(sample(3, 5, dtype=dtype), device=xp.Device("device1"))
         ours, theirs = getattr(F, name)(x, **arguments), getattr(xp, name)(x, **arguments)
         assert (type(ours), ours.dtype, ours.shape) == (type(x), theirs.dtype, theirs.shape)
-        assert xp.all(ours == theirs)
+        assert xp.all(ours == theirs)  # which also needs them on one device
 
 
 def test_torch(cached):
@@ -238,6 +238,8 @@ def test_torch(cached):
     check("argmax", x, move)
     total = F.sum(move(np.full(300, 255, np.uint8)))
     assert (total.item(), str(total.dtype)) == (300 * 255, "torch.int64")
+    asked = F.sum(move(np.full(3, 255, np.uint8)), dtype="uint64")
+    assert (asked.item(), str(asked.dtype)) == (3 * 255, "torch.uint64")
     with pytest.raises(TbeError, match="requires grad"):
         F.argmax(move(x).requires_grad_())
     with pytest.raises(TbeError, match="device meta"):
@@ -271,7 +273,7 @@ def test_jax(cached, monkeypatch):
 @pytest.mark.parametrize("row", [(5000,), (700, 3)])
 def test_batch_invariance(cached, row):
     move = in_torch(cached) if cached.name == "cuda" else np.asarray
-    x = np.random.default_rng(0).standard_normal((300, *row), np.float32)
+    x = np.random.default_rng(0).standard_normal((300, *row), np.float32)  # over 1 MB
     F.sum(move(x[:1]), axis=1)  # this prepared call is not invariant
     with tbekit.build_config(batch_invariant=True):
         whole = to_numpy(F.sum(move(x), axis=1))
@@ -281,9 +283,10 @@ def test_batch_invariance(cached, row):
                 assert to_numpy(F.sum(move(batch), axis=1)).tobytes() == whole[part].tobytes()
 
 
-def test_short_rows_of_a_large_array():
-    check("sum", sample(100_000, 3), axis=1)
-    check("sum", sample(100_000, 3), axis=0)
+def test_short_rows_of_a_large_array(cached):
+    move = in_torch(cached) if cached.name == "cuda" else np.asarray
+    for rows, axis in [(30_000, 1), (30_001, 1), (30_000, 0)]:
+        check("sum", sample(rows, 10), move, axis=axis)
 
 
 def test_a_thousand_shapes_and_threads_need_few_builds(own_cache, tmp_path, monkeypatch):

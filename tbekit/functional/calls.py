@@ -52,7 +52,10 @@ def _prepare(key: Hashable, name: str, x: Any, axis: Any, keepdims: Any, option:
         raise TbeError(f"x has dtype {dtype}; use one of {', '.join(DTYPES)}")
     kind, make_recipe = FUNCTIONS[name]
     axes, keepdims = _parse_axes(axis, shape, kind), parse_flag(keepdims, "keepdims")
-    recipe = _held_by(framework, make_recipe(dtype, option), dtype)
+    recipe = make_recipe(dtype, option)
+    if recipe.result == "uint64" and option is None:
+        recipe = recipe._replace(result=framework.unsigned_total)
+    recipe = _held_by(framework, recipe, dtype)
     casts = [each for each in recipe.casts if each != dtype]
 
     # The order in memory decides the order of the additions, and which index comes first.
@@ -102,7 +105,9 @@ def _held_by(framework: Framework, recipe: Recipe, dtype: str) -> Recipe:
     """The recipe in types that the array's library has."""
     casts = tuple(each if each == dtype else framework.nearest(each) for each in recipe.casts)
     if dtype == "uint32" and casts[-1] == "int32":
-        raise TbeError(f"x has dtype uint32, which needs int64, and {framework.name} has none now")
+        raise TbeError(
+            f"x has dtype uint32, which needs int64; turn on {framework.name}'s 64-bit types"
+        )
     computed, result = framework.nearest(recipe.computed), framework.nearest(recipe.result)
     return Recipe(recipe.entry, casts, computed, result, recipe.options)
 

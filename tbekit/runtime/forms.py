@@ -6,8 +6,12 @@ from typing import NamedTuple
 
 from tbekit.config import current_config
 from tbekit.descriptors.layouts import Shape
+from tbekit.descriptors.shapes import UNKNOWN_SIZE
 
-DYNAMIC = -1
+# A short innermost axis runs 1.1 to 6 times faster if it is fixed (AVX2; sum, max, arg-max and
+# softmax). That costs a build for each length, which only a large array repays.
+LONGEST_FIXED_AXIS = 32
+FIXED_FROM_BYTES = 1_000_000
 
 
 class Form(NamedTuple):
@@ -40,5 +44,8 @@ def merged(shape: Sequence[int], axes: Collection[int], itemsize: int) -> Form:
         sizes, reduced = [math.prod(sizes), 1], [False, True]
     elif reduced[0] and len(reduced) < 3:
         sizes, reduced = [1, *sizes], [False, *reduced]
-    built = [DYNAMIC] * len(sizes)
+    built = [UNKNOWN_SIZE] * len(sizes)
+    is_large = math.prod(sizes) * itemsize >= FIXED_FROM_BYTES
+    if is_large and sizes[-1] <= LONGEST_FIXED_AXIS and not invariant:
+        built[-1] = sizes[-1]
     return Form(tuple(sizes), tuple(built), tuple(range(not reduced[0], len(sizes), 2)))

@@ -24,6 +24,7 @@ class Framework(ABC):
 
     name: str
     bfloat16_as_bits = False
+    unsigned_total = "uint64"  # the type of a sum of unsigned integers
 
     @abstractmethod
     def describe(self, array: Any) -> Description:

@@ -50,7 +50,7 @@ class DLPackArrays(Framework):
 
     def finish(self, result: Any, like: Any) -> Any:
         if hasattr(like, "__array_namespace__") and _on_cpu(like):
-            return like.__array_namespace__().from_dlpack(result)
+            return like.__array_namespace__().from_dlpack(result).to_device(like.device)
         return result
 
     def cast(self, array: Any, dtype: str) -> Any:

@@ -35,6 +35,7 @@ _DIALECT = Dialect(
 
 class TorchTensors(Framework):
     name = "PyTorch"
+    unsigned_total = "int64"  # few of its operators take uint64
 
     def describe(self, array: Any) -> Description:
         if array.layout != torch.strided or array.is_nested:
@@ -99,9 +100,6 @@ class TorchTensors(Framework):
 
     def cast(self, array: Any, dtype: str) -> Any:
         return array.to(getattr(torch, dtype), memory_format=torch.contiguous_format)
-
-    def nearest(self, dtype: str) -> str:
-        return "int64" if dtype == "uint64" else dtype  # few of PyTorch's operators take uint64
 
 
 def _allocation(spec: TensorSpec, first: TensorSpec, copies: bool) -> str:
