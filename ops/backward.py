@@ -18,6 +18,7 @@ from tbekit.dsl.stages import Axes, Expr, cast, elementwise, extents, like, prod
 from tbekit.ops.entry import Operator, Statement
 from tbekit.ops.moments import layer_norm_compute
 from tbekit.ops.operands import Input, Output, agree, placeholders
+from tbekit.ops.sums import reduce_mean_d_compute
 from tbekit.schedules.tensors import dtype_of, shape_of
 
 
@@ -190,36 +191,57 @@ def layer_norm_grad(
     x: Any,
     grad: Any,
     grad_x: Any,
+    mean: Any,
+    scale: Any,
     axes: Any,
     epsilon: float,
     kernel_name: str,
     weight: Any = None,
-    grad_weight: Any = None,
 ) -> Statement:
-    """The gradient of x, and that of the weight if it is asked for. The moments are found anew."""
+    """The gradient of x, then each row's mean and reciprocal deviation, which it finds anew."""
     inputs = _inputs(x=x, grad=grad, weight=weight)
     data, axes = widened(inputs["x"].tensor), inputs["x"].physical_axes(axes, "axes")
     incoming = cast(inputs["grad"].tensor, dtype_of(data))
-    ones, zeros = (elementwise(lambda v, n=n: like(v, n), data) for n in (1, 0))
-    normal, _, variance = layer_norm_compute(data, ones, zeros, axes, epsilon)
-    [count] = extents([math.prod(shape_of(data)[axis] for axis in axes)])
-
-    def mean(terms: te.Tensor) -> te.Tensor:
-        total = reduce(te.sum, terms, axes, keepdims=True)
-        return elementwise(lambda t: t / count.astype(dtype_of(t)), total)
-
     weighted = elementwise(tirx.Mul, incoming, _parameter(inputs, "weight", data, 1))
+
+    def average(terms: te.Tensor) -> te.Tensor:
+        return reduce_mean_d_compute(terms, axes, keepdims=True)
+
+    # One sweep finds all four averages, since each is about the rough mean, and corrected after.
+    rough = average(data)
+    offsets = elementwise(tirx.Sub, data, rough)
+    bias, shift = average(offsets), average(weighted)
+    squares, products = (average(elementwise(tirx.Mul, offsets, t)) for t in (offsets, weighted))
+    factor = elementwise(
+        lambda s, b: te.rsqrt(tirx.max(s - b * b, like(s, 0)) + like(s, epsilon)), squares, bias
+    )
+    tilt = elementwise(lambda p, b, s, f: (p - b * s) * f * f, products, bias, shift, factor)
     result = elementwise(
-        lambda g, n, shift, tilt, scale: (g - shift - n * tilt) * scale,
-        weighted,
-        normal,
-        mean(weighted),
-        mean(elementwise(tirx.Mul, weighted, normal)),
-        elementwise(lambda v: te.rsqrt(v + like(v, epsilon)), variance),
+        lambda g, o, b, s, t, f: (g - s - (o - b) * t) * f,
+        *(weighted, offsets, bias, shift, tilt, factor),
     )
     outputs = _stored(result, grad_x, "grad_x")
-    if grad_weight is not None:
-        rows = [axis for axis in range(len(data.shape)) if axis not in axes]
-        total = reduce(te.sum, elementwise(tirx.Mul, incoming, normal), rows, keepdims=False)
-        outputs |= _stored(total, grad_weight, "grad_weight")
+    outputs |= _stored(elementwise(tirx.Add, rough, bias), mean, "mean")
+    return Statement(placeholders(*inputs.values()), outputs | _stored(factor, scale, "scale"))
+
+
+@Operator
+def affine_grad(
+    x: Any,
+    grad: Any,
+    mean: Any,
+    scale: Any,
+    grad_weight: Any,
+    grad_bias: Any,
+    axes: Any,
+    kernel_name: str,
+) -> Statement:
+    """The gradients of a layer norm's weight and bias, which are sums over its rows."""
+    inputs = _inputs(x=x, grad=grad, mean=mean, scale=scale)
+    data, incoming, *moments = (cast(t.tensor, inputs["mean"].spec.dtype) for t in inputs.values())
+    normed = inputs["x"].physical_axes(axes, "axes")
+    rows = [axis for axis in range(len(data.shape)) if axis not in normed]
+    products = elementwise(lambda v, g, m, s: g * ((v - m) * s), data, incoming, *moments)
+    outputs = _stored(reduce(te.sum, products, rows, False), grad_weight, "grad_weight")
+    outputs |= _stored(reduce(te.sum, incoming, rows, False), grad_bias, "grad_bias")
     return Statement(placeholders(*inputs.values()), outputs)

@@ -9,6 +9,8 @@ from tbekit import TbeError
 
 torch = pytest.importorskip("torch")
 
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+
 import tbekit.torch as tt  # noqa: E402
 from harness.torch_calls import (  # noqa: E402
     DIFFERENTIABLE,
@@ -140,6 +142,22 @@ def test_gradcheck(each):
     assert torch.autograd.gradgradcheck(lambda *x: values(each.ours(*x)), inputs, fast_mode=True)
 
 
+def test_a_gradient_that_has_no_memory():
+    """The gradient of sgn is a tensor of zeros with a null pointer."""
+    x = sample(3, WIDTH, grad=True)
+    tt.softmax(x, 1).backward(torch.ones_like(x))
+    [gradient] = torch.autograd.grad(tt.softmax(x, 1).sgn().sum(), x)
+    assert_same(gradient, torch.zeros_like(x))
+
+
+def test_checkpoints():
+    def recomputed(x):
+        return checkpoint(lambda x: tt.softmax(x.sin(), 1), x, use_reentrant=False)
+
+    x = sample(3, WIDTH)
+    assert_same(with_gradients(recomputed, x), with_gradients(lambda x: x.sin().softmax(1), x))
+
+
 @pytest.mark.parametrize("needed", ["x", "weight", "bias"])
 def test_layer_norm_with_one_gradient(needed):
     given = {"x": sample(4, WIDTH), "weight": sample(WIDTH, seed=1), "bias": sample(WIDTH, seed=2)}
@@ -219,6 +237,7 @@ def test_other_derivatives_are_refused(each):
         (lambda x: tt.vector_norm(x, dtype=torch.float32), "wider"),
         (lambda x: tt.layer_norm(x, [3]), "normalized_shape"),
         (lambda x: tt.layer_norm(x, [WIDTH], x), "weight has shape"),
+        (lambda x: tt.layer_norm(x, [WIDTH], 1.0), "weight is a float"),
         (lambda x: torch.ops.tbekit.prod_backward(x, x, [1]), "grad has shape"),
     ],
 )

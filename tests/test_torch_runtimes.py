@@ -68,6 +68,15 @@ def test_one_compiled_graph_serves_every_batch(device):
         assert_same(result, with_gradients(everything("theirs"), *inputs))
 
 
+def test_compiled_arguments_may_be_symbolic():
+    def chain(x, dim, order, eps):
+        return tt.vector_norm(tt.layer_norm(x, x.shape[1:], eps=eps), order, dim)
+
+    arguments = sample(3, WIDTH), 1, 2.0, 1e-5
+    compiled = torch.compile(chain, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert_same(compiled(*arguments), chain(*arguments))
+
+
 def test_inductor(device):
     def chain(library):
         return lambda x: library.max(library.softmax(x.t(), -1), -1).values

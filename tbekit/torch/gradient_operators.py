@@ -3,7 +3,7 @@
 A tensor with a value for each row keeps the reduced dimensions, so all tensors have one rank.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,20 +12,19 @@ from torch import Tensor
 from tbekit.errors import TbeError
 from tbekit.torch.jobs import Job, Span
 from tbekit.torch.library import TorchOperator
+from tbekit.torch.rules import reduced_shape
 
 WHOLE, KEPT, REDUCED = Span.WHOLE, Span.KEPT, Span.REDUCED
 Inputs = Mapping[str, tuple[Tensor | None, Span]]
 
 
-def _job(
-    kernel: str, shape: Any, dim: Sequence[int], inputs: Inputs, outputs: Any, **more: Any
-) -> Job:
+def _job(kernel: str, shape: Any, dim: Any, inputs: Inputs, outputs: Any, **more: Any) -> Job:
     """A kernel trusts these sizes, and the operators are open to any caller."""
     if list(dim) != [axis for axis in range(len(shape)) if axis in dim]:
         raise TbeError(f"dim {dim} is not a sorted list of axes of shape {tuple(shape)}")
     wanted = {
         WHOLE: tuple(shape),
-        KEPT: tuple(1 if axis in dim else n for axis, n in enumerate(shape)),
+        KEPT: reduced_shape(shape, dim, True),
         REDUCED: tuple(shape[axis] for axis in dim),
     }
     spans = {}
@@ -66,13 +65,17 @@ def _index(places: Tensor, index: Tensor, grad: Tensor, dim: Any) -> Job:
 
 def _layer_norm(x: Tensor, grad: Tensor, weight: Any, dim: Any, eps: float) -> Job:
     inputs = {"x": (x, WHOLE), "grad": (grad, WHOLE), "weight": (weight, REDUCED)}
-    outputs, attributes = {"grad_x": (x.shape, x.dtype)}, {"epsilon": eps}
+    moment = reduced_shape(x.shape, dim, True), torch.promote_types(x.dtype, torch.float32)
+    outputs = {"grad_x": (x.shape, x.dtype), "mean": moment, "scale": moment}
+    attributes = {"epsilon": eps}
     return _job("backward.layer_norm_grad", x.shape, dim, inputs, outputs, attributes=attributes)
 
 
-def _layer_norm_and_weight(x: Tensor, grad: Tensor, weight: Tensor, dim: Any, eps: float) -> Job:
-    job = _layer_norm(x, grad, weight, dim, eps)
-    return job._replace(outputs={**job.outputs, "grad_weight": (weight.shape, weight.dtype)})
+def _affine(x: Tensor, grad: Tensor, mean: Tensor, scale: Tensor, dim: Any, dtype: Any) -> Job:
+    inputs = {"x": (x, WHOLE), "grad": (grad, WHOLE), "mean": (mean, KEPT), "scale": (scale, KEPT)}
+    total = tuple(n for axis, n in enumerate(x.shape) if axis in dim), dtype
+    outputs = {"grad_weight": total, "grad_bias": total}
+    return _job("backward.affine_grad", x.shape, dim, inputs, outputs)
 
 
 _ROWS = "Tensor input, Tensor result, Tensor grad, int[] dim"
@@ -104,11 +107,11 @@ INDEX = TorchOperator(
 )
 LAYER_NORM = TorchOperator(
     "layer_norm_backward(Tensor input, Tensor grad, Tensor? weight, int[] dim, float eps) "
-    "-> Tensor",
+    "-> (Tensor grad_input, Tensor mean, Tensor scale)",
     _layer_norm,
 )
-LAYER_NORM_AND_WEIGHT = TorchOperator(
-    "layer_norm_backward.weight(Tensor input, Tensor grad, Tensor weight, int[] dim, float eps) "
-    "-> (Tensor, Tensor)",
-    _layer_norm_and_weight,
+AFFINE = TorchOperator(
+    "affine_backward(Tensor input, Tensor grad, Tensor mean, Tensor scale, int[] dim, "
+    "ScalarType dtype) -> (Tensor grad_weight, Tensor grad_bias)",
+    _affine,
 )

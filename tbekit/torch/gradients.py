@@ -5,7 +5,6 @@ A gradient that will itself be differentiated comes from PyTorch's formula inste
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from tbekit.torch import gradient_operators as kernels
 from tbekit.torch.jobs import Axes
-from tbekit.torch.library import Gradient, TorchOperator, in_forward_mode, is_transforming
+from tbekit.torch.library import Gradient, in_forward_mode, is_transforming
 from tbekit.torch.rules import axes_of, is_widening, reduced_shape
 
 
@@ -93,7 +92,8 @@ def _chosen(ctx: Any, grad: Tensor, indices: Tensor, dim: int, _: bool) -> Any:
 def _places(count: int, like: Tensor) -> Tensor:
     """0, 1, 2, ... as the kind of tensor that `like` is, which may be distributed."""
     if type(like) is Tensor:
-        return torch.arange(count, device=like.device)
+        dtype = torch.int32 if count < 2**31 else torch.int64  # narrow ones fill more lanes
+        return torch.arange(count, dtype=dtype, device=like.device)
     return like.new_ones(count, dtype=torch.int64).cumsum(0) - 1
 
 
@@ -128,12 +128,7 @@ def _log_softmax(ctx: Any, grad: Tensor, y: Tensor, dim: int, _: Any) -> Any:
     return kernels.LOG_SOFTMAX.call(grad, y, axes_of(ctx.shape, dim), ctx.dtype)
 
 
-def layer_norm(summing: TorchOperator) -> Gradient:
-    return Gradient(lambda given, _: (given[0], *given[2:4]), partial(_layer_norm, summing))
-
-
 def _layer_norm(
-    summing: TorchOperator,
     ctx: Any,
     grad: Tensor,
     x: Tensor,
@@ -151,18 +146,16 @@ def _layer_norm(
             return torch.layer_norm(x, shape, weight, bias, eps).to(grad.dtype)
 
         return _by_pytorch(theirs, grad, x, weight, bias)
-    _, for_x, _, for_weight, for_bias, *_ = ctx.needs_input_grad
-    rows = x.dim() - len(shape)
-    arguments = _as_read(x, grad), grad, weight, tuple(range(rows, x.dim())), eps
-    grad_x = grad_weight = grad_bias = None
-    if for_weight:
-        grad_x, grad_weight = kernels.LAYER_NORM_AND_WEIGHT.call(*arguments)
-    elif for_x:
-        grad_x = kernels.LAYER_NORM.call(*arguments)
-    if for_bias:
-        dtype = torch.promote_types(grad.dtype, bias.dtype)
-        grad_bias = summing.call(grad, tuple(range(rows)), False, dtype) if rows else grad
-    return grad_x, grad_weight, grad_bias
+    x, axes = _as_read(x, grad), tuple(range(x.dim() - len(shape), x.dim()))
+    grad = grad.contiguous()  # once for both kernels
+    grad_x, *moments = kernels.LAYER_NORM.call(x, grad, weight, axes, eps)
+    needed = ctx.needs_input_grad[3:5]
+    trained = [t.dtype for t, need in zip((weight, bias), needed, strict=True) if need]
+    if not trained:
+        return grad_x, None, None
+    dtype = torch.promote_types(trained[0], trained[-1])
+    grad_weight, grad_bias = kernels.AFFINE.call(x, grad, *moments, axes, dtype)
+    return grad_x, None if weight is None else grad_weight, None if bias is None else grad_bias
 
 
 def _nothing(arguments: Any, result: Any) -> tuple[()]:
@@ -185,3 +178,4 @@ VECTOR_NORM = Gradient(_input_and_result, _vector_norm)
 LOGSUMEXP = Gradient(_input_and_result, _logsumexp)
 SOFTMAX = Gradient(_result, _softmax)
 LOG_SOFTMAX = Gradient(_result, _log_softmax)
+LAYER_NORM = Gradient(lambda arguments, _: (arguments[0], *arguments[2:4]), _layer_norm)

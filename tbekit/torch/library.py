@@ -75,15 +75,15 @@ class TorchOperator:
         full_name = schema.partition("(")[0]
         self.name, _, overload = full_name.partition(".")
         self.overload = getattr(getattr(torch.ops.tbekit, self.name), overload or "default")
-        self.describe = describe
+        self._describe = describe
         self._float32_on = float32_on
         self._reverses_results = reverses_results
         self._prepared = Memo()
         parameters = self.overload._schema.arguments
         self._defaults = tuple(parameter.default_value for parameter in parameters[1:])
-        self._is_tensor = ["Tensor" in str(parameter.type) for parameter in parameters]
-        self._others = [place for place, found in enumerate(self._is_tensor[1:]) if found]
-        self._record = gradient and _recorder(self.name, gradient, self._is_tensor)
+        is_tensor = ["Tensor" in str(parameter.type) for parameter in parameters]
+        self._others = [place for place, found in enumerate(is_tensor[1:]) if found]
+        self._record = gradient and _recorder(self.name, gradient, is_tensor)
 
         OPERATORS.append(self)
         torch.library.register_fake(self.overload, self._fake, lib=_LIBRARY)
@@ -107,20 +107,19 @@ class TorchOperator:
         ):
             return self._dispatch(x, rest)
         if self._float32_on and _any_autocast():
-            rest = self.autocast(x, rest)
+            rest = self._autocast(x, rest)
         records = _is_grad_enabled() and (
             _any_requires_grad(x, *rest) if self._others else x.requires_grad
         )
-        if not records:
-            try:
-                return self._run(x, rest, False)
-            except Exception:
-                pass  # the steps below prepare the call, or say why not
+        try:
+            return self._recorded(self._run, x, rest) if records else self._run(x, rest)
+        except (KeyError, TypeError, AttributeError, RuntimeError):
+            pass  # the steps below prepare the call, or say why not
         if not all(map(is_ordinary, self._tensors(x, rest))):
             return self._dispatch(x, rest)
-        return self._recorded(self._run, x, rest) if records else self._run(x, rest)
+        return self._recorded(self._first_run, x, rest) if records else self._first_run(x, rest)
 
-    def autocast(self, x: Tensor, rest: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _autocast(self, x: Tensor, rest: tuple[Any, ...]) -> tuple[Any, ...]:
         device = x.device.type
         applies = device in self._float32_on and torch.is_autocast_enabled(device)
         if applies and rest[-1] is None and x.is_floating_point() and x.dtype != torch.float64:
@@ -137,12 +136,10 @@ class TorchOperator:
         return self.overload(x, *rest)
 
     def _tensors(self, x: Tensor, rest: tuple[Any, ...]) -> list[Tensor]:
-        return [x, *[rest[i] for i in self._others if rest[i] is not None]] if self._others else [x]
+        return [x, *[rest[place] for place in self._others if rest[place] is not None]]
 
     def _recorded(self, run: Callable[..., Any], x: Tensor, rest: tuple[Any, ...]) -> Any:
-        """`run(x, rest)` with gradients enabled."""
-        if not _any_requires_grad(x, *rest):
-            return run(x, rest)
+        """`run(x, rest)`, where an argument needs a gradient."""
         if self._record:
             if is_transforming():
                 raise TbeError(self._refusal("the gradients of torch.func"))
@@ -151,7 +148,7 @@ class TorchOperator:
             raise TbeError(self._refusal("a gradient of its own"))
         return run(x.detach(), rest)  # the result is an index or a truth value
 
-    def _run(self, x: Tensor, rest: tuple[Any, ...], may_prepare: bool = True) -> Any:
+    def _run(self, x: Tensor, rest: tuple[Any, ...], may_prepare: bool = False) -> Any:
         options, others = rest, ()
         if self._others:
             options, others = _split(rest, self._others)
@@ -168,13 +165,16 @@ class TorchOperator:
             prepared = self._prepared.remember(key, self._prepare(x, rest))
         return prepared(x, *others) if others else prepared(x)
 
+    def _first_run(self, x: Tensor, rest: tuple[Any, ...]) -> Any:
+        return self._run(x, rest, may_prepare=True)
+
     def _prepare(self, x: Tensor, rest: tuple[Any, ...]) -> Callable[..., Any]:
         call = prepare(self.job(x, rest), self._tensors(x, rest))
         return (lambda x: call(x)[::-1]) if self._reverses_results else call
 
     def job(self, x: Tensor, rest: tuple[Any, ...]) -> Job:
         try:
-            return self.describe(x, *rest)
+            return self._describe(x, *rest)
         except TbeError as error:
             raise Unsupported(f"{self.name}: {error}") from None
 
@@ -183,7 +183,7 @@ class TorchOperator:
         return rest + self._defaults[len(rest) :]
 
     def _kernel(self, x: Tensor, *rest: Any) -> Any:
-        return self._run(x, self.completed(rest))
+        return self._first_run(x, self.completed(rest))
 
     def _fake(self, x: Tensor, *rest: Any) -> Any:
         job = self.job(x, self.completed(rest))
@@ -200,13 +200,14 @@ class TorchOperator:
         if (self._record or self._others) and in_forward_mode() and _any_tangent(x, *rest):
             raise TbeError(self._refusal("forward-mode derivatives"))
         rest = self.completed(rest)
-        return self._recorded(run, x, rest) if _is_grad_enabled() else run(x, rest)
+        records = _is_grad_enabled() and _any_requires_grad(x, *rest)
+        return self._recorded(run, x, rest) if records else run(x, rest)
 
     def _autocast_kernel(self, device_key: str) -> Callable[..., Any]:
         own_key = _C.DispatchKeySet(getattr(_C.DispatchKey, f"Autocast{device_key}"))
 
         def kernel(x: Tensor, *rest: Any) -> Any:
-            rest = self.autocast(x, self.completed(rest))
+            rest = self._autocast(x, self.completed(rest))
             with _C._ExcludeDispatchKeyGuard(own_key):
                 return self.overload(x, *rest)
 

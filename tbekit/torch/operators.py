@@ -48,7 +48,7 @@ LAYER_NORM = TorchOperator(
     "layer_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight=None, Tensor? bias=None, "
     f"float eps=1e-05, {_DTYPE}) -> Tensor",
     rules.layer_norm,
-    gradients.layer_norm(SUM),
+    gradients.LAYER_NORM,
     _GPU,
 )
 ANY, ALL = (

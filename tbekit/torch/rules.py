@@ -4,6 +4,7 @@ They read only shapes, dtypes and devices, so they serve fake tensors too.
 """
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,7 +37,9 @@ _NAMES = {
 def axes_of(shape: Sequence[int], dim: Any) -> Axes:
     """None and an empty list mean all. A scalar takes 0 and -1, and has no axes all the same."""
     given = dim if isinstance(dim, list | tuple) else [] if dim is None else [dim]
-    axes = sorted([parse_axis(each, tuple(shape) or (1,), "dim") for each in given])
+    known = tuple(shape) or (1,)
+    # Under torch.compile a dim may be symbolic, and operator.index settles it.
+    axes = sorted([operator.index(parse_axis(each, known, "dim")) for each in given])
     if len(set(axes)) < len(axes):
         raise TbeError(f"dim {dim} names a dimension twice; give each once")
     return tuple(axes if axes and len(shape) else range(len(shape)))
@@ -179,6 +182,8 @@ def layer_norm(
     inputs = {"x": Span.WHOLE}
     for name, parameter in (("weight", weight), ("bias", bias)):
         if parameter is not None:
+            if not isinstance(parameter, Tensor):
+                raise TbeError(f"{name} is a {type(parameter).__name__}; give a tensor or None")
             _require(parameter.dtype, allowed, f"{name}'s dtype")
             if tuple(parameter.shape) != trailing or parameter.device != x.device:
                 raise TbeError(

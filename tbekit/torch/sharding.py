@@ -39,8 +39,8 @@ def _choices(operator: TorchOperator, job: Job, ranks: int) -> Iterator[Placemen
             Shard(axis if len(shape) == len(job.shape) else place)
             for shape, _ in job.outputs.values()
         ]
-        if operator is backward.LAYER_NORM_AND_WEIGHT:
-            results[1] = Partial()
+        if operator is backward.AFFINE:
+            results = [Partial(), Partial()]
         spans = job.inputs.values()
         yield results, [Replicate() if span is Span.REDUCED else Shard(axis) for span in spans]
     for axis in job.axes:
