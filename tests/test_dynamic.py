@@ -106,6 +106,7 @@ def test_every_short_width(target, call):
         ((21, -1), 0),
         ((-1, 12, -1, -1), 3),
         ((-1, 0), 1),
+        ((-1, -1, 3, 97, -1), [0, 1, 2, 3]),
     ]
 )
 def test_some_axes_fixed(target, call):
@@ -122,6 +123,7 @@ def test_some_axes_fixed(target, call):
         case("softmax_v2", opened(FRACTAL), -1),
         case("reduce_sum_d", opened(FRACTAL, [1]), [2, 3]),
         case("reduce_sum_d", opened(blocked("NHWC", (2, 3, 4, 5), "NCHW"), [1, 3]), [3]),
+        case("arg_max_with_value", opened(FIVE_HD, [1]), 4),
         over_axis_1("softmax_grad", opened(FIVE_HD, [0, 1])),
         over_axis_1("bn_training_reduce", opened(FIVE_HD)),
         layer_norm(opened(FRACTAL)),

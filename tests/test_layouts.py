@@ -131,3 +131,11 @@ def test_blocking_then_reducing_equals_reducing(target):
         case("reduce_max_d", PADDED, [1, 4]),
     )
     np.testing.assert_array_equal(target.run(reduce, *target.run(block, x))[0], x.max(1))
+
+
+@each_call(
+    case("reduce_max_d", blocked("NC1HWC0", ori_shape, "NCHW"), axes)
+    for ori_shape, axes in [((3, 19, 0, 2), [2]), ((3, 0, 2, 2), [1, 4]), ((3, 0, 2, 2), [1])]
+)
+def test_reduction_over_nothing_leaves_padding_zero(target, call):
+    target.check(call)

@@ -54,6 +54,18 @@ class Format:
             return None
         return self.pack(np.ones(self.ori_shape, bool))
 
+    def padding_after(self, reduced: Shape) -> np.ndarray | None:
+        """Which results are padding, with the `reduced` physical axes kept as ones."""
+        if not self.blocks:
+            return None
+        shape = [1 if place in reduced else n for place, n in enumerate(self.shape)]
+        padding, grid = np.zeros(shape, bool), np.indices(shape, sparse=True)
+        for axis, block in self.blocks.items():
+            outer, inner = self.physical_axes((axis,))
+            if outer not in reduced or inner not in reduced:
+                padding |= grid[outer] * block + grid[inner] >= self.ori_shape[axis]
+        return padding
+
     def physical_axes(self, logical_axes: Shape) -> Shape:
         return tuple(place for place, owner in enumerate(self.owners) if owner in logical_axes)
 

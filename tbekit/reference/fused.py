@@ -39,10 +39,13 @@ def _each_element(p: m.Problem, value: np.ndarray, slack: np.ndarray) -> Result:
     return Result(m.Estimate(value, slack), value.shape, None if p.real is None else ~p.real)
 
 
-def _each_group(p: m.Problem, estimate: m.Estimate, keepdims: bool) -> Result:
+def _each_group(
+    p: m.Problem, estimate: m.Estimate, keepdims: bool, x: Operand | None = None
+) -> Result:
+    """`x` is the operand whose blocks the result keeps."""
     kept = np.shape(estimate.value)
     shape = kept if keepdims else tuple(n for axis, n in enumerate(kept) if axis not in p.axes)
-    padding = None if p.real is None or not p.values.size else p.count == 0
+    padding = x.tensor.format.padding_after(p.axes) if x else None
     return Result(estimate, shape, padding, axes=p.axes)
 
 
@@ -109,14 +112,14 @@ def bn_training_reduce(arguments: Arguments, x: Operand) -> list[Result]:
     else:
         channels = {1 if form.name == "ND" else form.name.index("C")}
     p = x.over([axis for axis in range(rank) if axis not in channels], arguments)
-    totals = (_each_group(p, total(p), in_blocks) for total in (m.total, m.total_of_squares))
+    totals = (_each_group(p, total(p), in_blocks, x) for total in (m.total, m.total_of_squares))
     return [replace(total, dtype=p.working.dtype.name) for total in totals]
 
 
 def square_sum_v2(arguments: Arguments, x: Operand) -> list[Result]:
     p, squares = x.over(m.listed_axes(arguments["attr1"], x.values.ndim), arguments), x.values**2
     return [
-        _each_group(p, m.total_of_squares(p), bool(arguments.get("attr2", True))),
+        _each_group(p, m.total_of_squares(p), bool(arguments.get("attr2", True)), x),
         _each_element(p, squares, p.epsilon * squares),
     ]
 

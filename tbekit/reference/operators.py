@@ -154,7 +154,7 @@ class Reduction:
             shape, padding = x.shape, None if real is None else ~real
             if self.data != "logits":
                 shape = self._reduced_shape(x.shape, axes, arguments)
-                padding = None if real is None or not x.size else problem.count == 0
+                padding = x.format.padding_after(axes)
             shape = _asked_shape(
                 fields, shape, value.shape, () if self.data == "logits" else axes, x.varying
             )
