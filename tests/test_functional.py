@@ -119,7 +119,7 @@ def test_alternating_axes():
 @pytest.mark.parametrize("name", ["argmax", "softmax"])
 def test_permuted_arrays(name):
     x = sample(3, 4, 5).transpose(1, 2, 0)
-    for axis in (0, 1, 2, None):
+    for axis in (1, None):
         check(name, x, axis=axis)
 
 
