@@ -235,15 +235,15 @@ def test_torch(cached):
     check("sum", x[1:], lambda _: move(x)[1:], axis=-1)
     check("sum", x.ravel()[1:], lambda _: move(x).ravel()[1:])  # misaligned
     check("softmax", x[..., ::2], lambda _: move(x)[..., ::2])
-    check("argmax", x, move)
+    check("softmax", x, move)
     total = F.sum(move(np.full(300, 255, np.uint8)))
     assert (total.item(), str(total.dtype)) == (300 * 255, "torch.int64")
     asked = F.sum(move(np.full(3, 255, np.uint8)), dtype="uint64")
     assert (asked.item(), str(asked.dtype)) == (3 * 255, "torch.uint64")
     with pytest.raises(TbeError, match="requires grad"):
-        F.argmax(move(x).requires_grad_())
+        F.softmax(move(x).requires_grad_())
     with pytest.raises(TbeError, match="device meta"):
-        F.argmax(move(x).to("meta"))
+        F.softmax(move(x).to("meta"))
 
 
 @pytest.mark.only("cuda")
