@@ -61,6 +61,8 @@ def reduce_l2_d_compute(
     x: te.Tensor, axes: Axes, keepdims: bool = False, dtype: str | None = None
 ) -> te.Tensor:
     dtype = dtype or dtype_of(x)
+    if dtype_of(x) == "int32" and dtype in (*dtypes.HALVES, "float32"):
+        x = cast(x, "float64")  # which has digits to spare for such a root
     if dtypes.is_float(dtype_of(x)):
         return converted(
             elementwise(te.sqrt, _square_sum(widened(x, dtype), axes, keepdims)), dtype

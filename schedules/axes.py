@@ -7,6 +7,7 @@ from typing import Any
 
 from tbekit.descriptors.sizes import divisor, is_fixed, most, typical, within
 from tbekit.schedules import nodes
+from tbekit.schedules.formulas import op, select
 from tbekit.schedules.nodes import Access, Affine, Node, const, node, with_strides
 from tbekit.schedules.problem import Axis, Problem
 
@@ -57,6 +58,30 @@ def halve_axis(problem: Problem, index: int) -> Problem:
     axes = [*problem.axes, Axis(2, reduced=False)]
     axes[index] = Axis(extent - extent // 2, reduced=False)
     return problem.over(axes, with_strides(lambda old: (*old, old[index] * (extent // 2))))
+
+
+def overlap_halves(problem: Problem, half: int) -> Problem:
+    """Cover an innermost reduced axis of `half` to 2 * `half` elements by two runs of `half`.
+
+    The second ends where the axis does. What it repeats counts once, and is stored twice.
+    """
+    *outer, last = problem.axes
+    axes = (*outer, Axis(2, reduced=True), Axis(half, reduced=True))
+    remap = with_strides(lambda old: (*old[:-1], old[-1] * (last.extent - half), old[-1]))
+    side, place, repeats = (
+        node("index", "int32", attr=Affine((*[0] * len(outer), *strides), offset))
+        for strides, offset in (((1, 0), 0), ((0, 1), 0), ((0, 0), 2 * half - last.extent))
+    )
+    counts = op("or", op("eq", side, 0), op("ge", place, repeats))
+
+    def rule(value: Node) -> Node:
+        if value.op != "reduce" or value.attr.idempotent:
+            return value
+        pairs = zip(value.args, value.attr.identities, strict=True)
+        terms = (select(counts, term, const(identity, term.dtype)) for term, identity in pairs)
+        return node("reduce", value.dtype, *terms, attr=value.attr)
+
+    return problem.over(axes, remap).rewritten(rule)
 
 
 def _without_terms(problem: Problem) -> Problem:
@@ -119,9 +144,9 @@ def _with_block_merged(problem: Problem) -> Problem:
             ("shift_right", extent.bit_length() - 1, per_block),
             ("bit_and", extent - 1, per_element),
         )
-        for op, operand, weight in digits:
+        for name, operand, weight in digits:
             if weight:
-                digit = node(op, index.dtype, flat, const(operand, index.dtype))
+                digit = node(name, index.dtype, flat, const(operand, index.dtype))
                 total = node(
                     "add",
                     index.dtype,

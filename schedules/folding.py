@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from tbekit.descriptors.sizes import surely
+from tbekit.descriptors.dtypes import itemsize
+from tbekit.descriptors.sizes import is_fixed, surely
 from tbekit.schedules.arithmetic import Arithmetic, Values, balanced
 from tbekit.schedules.control import Expr, Flag, Variable, keep, known
-from tbekit.schedules.nodes import Node, node
+from tbekit.schedules.nodes import Node, node, walk
 from tbekit.schedules.problem import Problem
 
 State = tuple[Expr, ...]  # one value for each accumulator of a reduction
@@ -32,6 +33,11 @@ class Fold:
         widened = long_sum and self.result_types == ["float32"]
         self.total_types = ["float64"] if widened else self.result_types
         self._earlier = _earlier_tests(problem, reduction)
+        self._position, self._position_stride = _selected_position(problem, reduction)
+
+    @property
+    def finds_position(self) -> bool:
+        return self._position is not None
 
     def using(self, arithmetic: Arithmetic) -> "Fold":
         """The same reduction on vectors of another length."""
@@ -68,13 +74,31 @@ class Fold:
         values = Values(self._arithmetic, given)
         return tuple(values[result] for result in self._combiner.results)
 
-    def of_terms(self, terms: Sequence[State]) -> State:
-        """Combine terms that are in row order."""
+    def of_terms(self, terms: Sequence[State], apart: int | None = None) -> State:
+        """Combine terms that are in row order, and `apart` steps from each other if evenly so."""
+        if apart and len(terms) > 2 and self._position is not None:
+            return self._of_numbered(terms, self._position, apart)
         op = self._combiner.on_terms
         if op and all(source.op == "const" for source in self.reduction.args[1:]):
             first = self._arithmetic.combined(op, self.term_types[0], [term[0] for term in terms])
             return (first, *terms[0][1:])
         return self.tree(terms, self.term_types, ordered=True)
+
+    def _of_numbered(self, terms: Sequence[State], place: int, apart: int) -> State:
+        """Take each term's number through the tree in place of its position.
+
+        Numbers are constants, and as narrow as the values that choose among them.
+        """
+        arithmetic, dtype = self._arithmetic, self.term_types[place]
+        narrow = f"int{8 * min(map(itemsize, self.term_types))}"
+        numbered = [
+            (*term[:place], arithmetic.constant(number, narrow), *term[place + 1 :])
+            for number, term in enumerate(terms)
+        ]
+        best = list(self.tree(numbered, self.term_types, ordered=True))
+        step = arithmetic.constant(apart * self._position_stride, dtype)
+        best[place] = keep(terms[0][place] + arithmetic.cast(best[place], dtype) * step)
+        return tuple(best)
 
     def tree(self, states: Sequence[State], dtypes: Sequence[str], ordered: bool = False) -> State:
         if kind := self._combiner.kind:
@@ -92,10 +116,12 @@ class RunningTotal:
     def state(self) -> State:
         return tuple(variable.get() for variable in self._variables)
 
-    def add(self, terms: Sequence[State], come_later: bool = True) -> None:
+    def add(
+        self, terms: Sequence[State], come_later: bool = True, apart: int | None = None
+    ) -> None:
         """Add terms that are in row order among themselves."""
         fold = self._fold
-        more = fold.converted(fold.of_terms(terms), fold.total_types)
+        more = fold.converted(fold.of_terms(terms, apart), fold.total_types)
         if not self._variables:
             self._variables = [Variable(value) for value in more]
             return
@@ -112,6 +138,23 @@ def _earlier_tests(problem: Problem, reduction: Node) -> set[Node]:
             sides = (node("operand", source.dtype, attr=(side, place)) for side in (0, 1))
             tests.add(node("le", "bool", *sides))
     return tests
+
+
+def _selected_position(problem: Problem, reduction: Node) -> tuple[int | None, int]:
+    """The accumulator that holds a position along the one reduced axis, and that axis's stride.
+
+    In an ordered tree, the combiner must only pass it on.
+    """
+    for place, source in enumerate(reduction.args):
+        if source.op != "index" or len(problem.reduced) != 1:
+            continue
+        sides = tuple(node("operand", source.dtype, attr=(side, place)) for side in (0, 1))
+        users = {n for n in walk(reduction.attr.results) if not set(sides).isdisjoint(n.args)}
+        result, stride = reduction.attr.results[place], source.attr.strides[problem.reduced[0]]
+        selects = result.op == "select" and result.args[1:] == sides
+        if selects and users <= {result, node("le", "bool", *sides)} and is_fixed(stride):
+            return (place, stride) if stride > 0 else (None, 0)
+    return None, 0
 
 
 def _increases(problem: Problem, index: Node) -> bool:

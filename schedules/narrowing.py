@@ -11,7 +11,7 @@ from tbekit.schedules.formulas import TESTS
 from tbekit.schedules.nodes import Combiner, Node, cast, const, node
 from tbekit.schedules.problem import Problem
 
-_INTEGER_TYPES = ("int16", "int32", "int64")
+_INTEGER_TYPES = ("int8", "int16", "int32", "int64")
 
 
 def narrow_indices(problem: Problem, narrowest: str) -> Problem:

@@ -74,6 +74,16 @@ def _by_reciprocal(value: Node, divisor: Node) -> Node:
     return op("mul", op("mul", value, scale), reciprocal(op("mul", divisor, scale)))
 
 
+def round_products(problem: Problem) -> Problem:
+    """Keep products from being fused into sums, which a compiler does differently in each plan."""
+
+    def rule(value: Node) -> Node:
+        fusable = value.op in ("mul", "log", "tanh", "erf") and is_float(value.dtype)
+        return op("fence", value) if fusable else value
+
+    return problem.rewritten(rule)
+
+
 def compare_bytes_once(problem: Problem) -> Problem:
     """The max or min of (byte != 0) is (the max or min of the unsigned bytes) != 0."""
 

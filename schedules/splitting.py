@@ -4,10 +4,13 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from tbekit.schedules import nodes
 from tbekit.schedules.axes import select_axes, simplify_axes
+from tbekit.schedules.formulas import op
 from tbekit.schedules.nodes import Access, Affine, Buffer, Node, node
-from tbekit.schedules.problem import Problem, Store
+from tbekit.schedules.problem import Problem, Store, Sweep
 
 
 def split(problem: Problem, shared: Collection[int]) -> Iterator[Problem]:
@@ -19,26 +22,67 @@ def split(problem: Problem, shared: Collection[int]) -> Iterator[Problem]:
     axes = tuple(
         replace(a, reduced=False) if i in shared else a for i, a in enumerate(problem.axes)
     )
-    last = [sweep for sweep in problem.sweeps if sweep.reductions][-1]
+    sweeps, peak = _with_sums_beside_peak(problem.sweeps)
+    last = [sweep for sweep in sweeps if sweep.reductions][-1]
     totals: dict[Node, Node] = {}
-    for sweep in problem.sweeps:
+    for sweep in sweeps:
         partials: list[Store] = []
         merged: dict[Node, Node] = {}
         for reduction in sweep.reductions:
             stores = [_to_scratch(problem, wide, value) for value in nodes.parts(reduction)]
-            merge = node("reduce", reduction.dtype, *map(_read_back, stores), attr=reduction.attr)
+            terms = list(map(_read_back, stores))
+            if peak and sweep is sweeps[0] and partials:
+                stores, terms = _rescaled(stores[0], peak, _read_back(partials[0]), merged[peak])
+            merge = node("reduce", reduction.dtype, *terms, attr=reduction.attr)
             merged.update(zip(nodes.parts(reduction), nodes.parts(merge), strict=True))
             partials += stores
         yield simplify_axes(_given(Problem(axes, (*partials, *sweep.stores)), totals))
         if not merged:
             continue
-        needed = () if sweep is problem.sweeps[-1] else merged
+        needed = () if sweep is sweeps[-1] else merged
         saved = [_to_scratch(problem, problem.kept, value) for value in needed]
         results = (*saved, *(problem.row_stores if sweep is last else ()))
         yield simplify_axes(
             select_axes(_given(Problem(problem.axes, results), totals | merged), wide)
         )
         totals |= {store.value: _read_back(store) for store in saved}
+
+
+def _shifted_power(total: Node, peak: Node) -> tuple[Node, Node] | None:
+    """For a sum of exp(beta * (x - peak)), with 0 for padding: that term, and x."""
+    term = total.args[0]
+    padded = term.op == "select" and term.args[2] is nodes.const(0, term.dtype)
+    term = term.args[1] if padded else term
+    if total.attr.kind != "add" or term.op != "exp_nonpositive":
+        return None
+    shift = term.args[0]
+    while shift.op == "mul":
+        shift = shift.args[0]
+    x, top = shift.args
+    others = nodes.walk(total.args, lambda value: value is not shift)
+    return (term, x) if top is peak and peak not in others else None
+
+
+def _with_sums_beside_peak(sweeps: Sequence[Sweep]) -> tuple[Sequence[Sweep], Node | None]:
+    """Sums of exp(x - max x) can use each chunk's own maximum, and so share its step."""
+    if len(sweeps) < 2 or len(sweeps[0].reductions) != 1 or sweeps[0].stores or sweeps[1].stores:
+        return sweeps, None
+    [top], sums = sweeps[0].reductions, sweeps[1].reductions
+    if not all(_shifted_power(total, nodes.part(top)) for total in sums):
+        return sweeps, None
+    return [Sweep((top, *sums), ()), *sweeps[2:]], nodes.part(top)
+
+
+def _rescaled(
+    partial: Store, peak: Node, of_chunk: Node, of_row: Node
+) -> tuple[list[Store], list[Node]]:
+    """A chunk's sum from its own maximum, and that sum as a term of the row's."""
+    term, x = _shifted_power(partial.value.args[0], peak) or ()  # type: ignore[misc]
+    # A chunk of -inf must give 0, not NaN.
+    finite = op("max", peak, float(np.finfo(peak.dtype).min))
+    [total] = nodes.substitute([partial.value], {peak: finite})
+    [scale] = nodes.substitute([term], {x: of_chunk, peak: of_row})
+    return [replace(partial, value=total)], [op("mul", _read_back(partial), scale)]
 
 
 def axis_to_cut(problem: Problem, candidates: Sequence[int], chunks: int) -> int:

@@ -15,6 +15,7 @@ from tbekit.schedules.tensors import dtype_of
 
 _INTRINSICS = {
     "abs": "fabs",
+    "fence": "arithmetic.fence",
     "round": "roundeven",
     "max": "maximum",
     "min": "minimum",

@@ -111,6 +111,7 @@ class _SweepEmitter:
         wanted = self._problem.row_inputs(self._sweep)
         inputs = {node: self._tile.row_value(node, cell, self._pattern) for node in wanted}
         streams = 1 if nest.outer_reduced else plan.streams
+        apart = self._terms_apart()
         for stops in stretches(extent, plan.lanes, self._along, streams, longest):
             visits = [
                 self._visit(cell, *outer, stop, inputs) for outer in stretch for stop in stops
@@ -123,9 +124,22 @@ class _SweepEmitter:
                 self._take(visit, terms)
                 self._prefetch(visit.pack, nth % len(stops))
             for key, total in running.items():
-                total.add(terms[key])
+                if apart and len(stops) > 1 and stops[-1].is_moved_back:
+                    total.add(terms[key][:-1], apart=apart)
+                    total.add(terms[key][-1:])
+                else:
+                    total.add(terms[key], apart=apart)
         for (totals, point), total in running.items():
             totals.write(cell.index, point, total.state())
+
+    def _terms_apart(self) -> int | None:
+        """The steps between the terms of a tree, if it finds a position along one axis."""
+        nest, plan = self._nest, self._plan
+        if plan.streams > 1 or not any(totals.fold.finds_position for totals in self._totals):
+            return None
+        if plan.strategy == "rows":
+            return plan.lanes
+        return 1 if nest.outer_reduced else None
 
     def _visit(
         self, cell: Cell, step: Int, moves: Moves, stop: Stop, inputs: Mapping[Node, list[Expr]]

@@ -12,7 +12,7 @@ from tbekit.schedules.cpu.rules import MOST_BLOCK, CpuRules
 from tbekit.schedules.nodes import Access, cost, with_strides
 from tbekit.schedules.problem import Axis, Problem
 
-_MOST_INVARIANT_BLOCK = 16
+_MOST_INVARIANT_BLOCK = 32
 
 
 def widest_type(problem: Problem) -> int:
@@ -38,12 +38,13 @@ def best_layout(problem: Problem, processor: Processor, rules: CpuRules) -> Nest
 
 def _invariant_layout(problem: Problem, processor: Processor, rules: CpuRules) -> Nest:
     """Chosen from the reduced axes alone: a short row is a block, and otherwise there is none."""
-    last = problem.axes[-1]
-    short = is_fixed(last.extent) and last.extent <= _MOST_INVARIANT_BLOCK and not last.last_extent
-    in_block = short and problem.reduced == (len(problem.axes) - 1,)
-    if in_block and not problem.kept:
-        problem = problem.over((Axis(1, reduced=False), last), with_strides(lambda old: (1, *old)))
-    return list(_layouts(problem, processor, rules))[in_block]
+    row, inner = problem.count(problem.reduced), problem.axes[len(problem.kept) :]
+    innermost = all(axis.reduced and not axis.last_extent for axis in inner)
+    block = len(inner) if innermost and is_fixed(row) and row <= _MOST_INVARIANT_BLOCK else 0
+    if block and not problem.kept:
+        one_row = Axis(1, reduced=False)
+        problem = problem.over((one_row, *inner), with_strides(lambda old: (1, *old)))
+    return list(_layouts(problem, processor, rules))[block]
 
 
 def _layouts(problem: Problem, processor: Processor, rules: CpuRules) -> Iterator[Nest]:

@@ -18,6 +18,7 @@ from tbekit.descriptors.sizes import (
     possibly,
     power_of_two_below,
     smallest,
+    surely,
     typical,
     within,
 )
@@ -31,7 +32,11 @@ from tbekit.schedules.narrowing import narrow_indices, narrow_integer_sums
 from tbekit.schedules.problem import Problem
 from tbekit.schedules.products import scale_products
 from tbekit.schedules.program import Branch, Step
-from tbekit.schedules.rewrites import compare_halves_as_integers, copy_halves_as_bits
+from tbekit.schedules.rewrites import (
+    compare_halves_as_integers,
+    copy_halves_as_bits,
+    round_products,
+)
 from tbekit.schedules.scenarios import Scenario
 from tbekit.schedules.splitting import axis_to_cut, split
 
@@ -57,14 +62,16 @@ def plan_cpu(problem: Problem, arch: str, rules: CpuRules) -> Iterator[Branch]:
             cut, axis, wanted = shared
             nests = [_nest(part, processor, rules) for part in split(cut, [axis])]
             when, chunks = both(when, wanted), cut.axes[axis].extent
-        nests = [_finished(nest, rules) for nest in nests]
-        steps = tuple(Step(nest.problem, nest.plan) for nest in nests)
-        yield Branch(steps, both(when, *(nest.fits for nest in nests)), chunks)
+        finished = [_finished(nest, rules) for nest in nests]
+        pairs = zip(nests, finished, strict=True)
+        pays = (_has_halves(old) for old, new in pairs if new.block != old.block)
+        steps = tuple(Step(nest.problem, nest.plan) for nest in finished)
+        yield Branch(steps, both(when, *pays, *(nest.fits for nest in finished)), chunks)
 
 
 def _narrowed(problem: Problem) -> Problem:
     problem = copy_halves_as_bits(compare_halves_as_integers(scale_products(problem)))
-    problem = narrow_indices(problem, "int32")
+    problem = narrow_indices(problem, f"int{8 * min(4, widest_type(problem))}")
     # Beside wider values, narrow terms would have to be packed.
     only_bytes = all(itemsize(access.buffer.dtype) == 1 for access in problem.full_accesses)
     return narrow_integer_sums(problem, "int16" if only_bytes else "int32", MOST_TREE_TERMS)
@@ -91,6 +98,8 @@ def _stashes(nest: Nest, rules: CpuRules) -> Flag:
 def _finished(nest: Nest, rules: CpuRules) -> Nest:
     problem, threads = nest.problem, _threads(nest, rules)
     traffic = typical(problem.traffic)
+    if rules.batch_invariant:
+        nest = Nest(round_products(problem), nest.plan)
     if len(problem.sweeps) == 1 and rules.batch_invariant:
         nest = nest.changed(streams=1 if nest.outer_reduced else _streams(nest.typical, rules))
     elif len(problem.sweeps) == 1 and traffic >= _PRIVATE_CACHES_BYTES:
@@ -126,8 +135,12 @@ def _can_halve(nest: Nest) -> bool:
         return False
     first = problem.kept[0]
     even = first <= plan.lane_axis and not problem.counts_chunks(first)
-    long = problem.axes[first].extent >= 4 * max(plan.group, 8)
-    return even and long and problem.count(nest.block) <= MOST_BLOCK // 4
+    return even and surely(_has_halves(nest)) and problem.count(nest.block) <= MOST_BLOCK // 4
+
+
+def _has_halves(nest: Nest) -> Flag:
+    """Whether the rows that two halves may share are few among them."""
+    return nest.problem.axes[nest.problem.kept[0]].extent >= 4 * max(nest.plan.group, 8)
 
 
 def _tile(nest: Nest, rules: CpuRules) -> Any:

@@ -14,6 +14,7 @@ class Stop:
     step: Int  # its number along the axis
     start: Int
     repeats: Int = 0  # how many leading lanes the stop before it has covered
+    is_moved_back: bool = False
 
 
 def stretches(
@@ -41,7 +42,7 @@ def stretches(
         yield [
             s for k in range(streams) for s in run(bind(first + (k * runs + index) * each), each)
         ]
-    tail = [Stop(whole, extent - width, width - left)]
+    tail = [Stop(whole, extent - width, width - left, is_moved_back=True)]
     if not known(extent):
         for _ in when(left > 0):
             yield tail

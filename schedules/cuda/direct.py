@@ -28,6 +28,7 @@ _SECTOR_BYTES = 32
 _SECTOR_PAIR_BYTES = 64  # what device memory delivers at once
 _LINE_BYTES = 128
 _SHORT_COLUMN = 64
+SHORT_ROW = 256
 LONG_ROW = 4096  # elements from which registers limit the loads in flight
 
 
@@ -138,7 +139,11 @@ def _holding(case: Situation, plan: CudaPlan) -> tuple[CudaPlan, Flag]:
     packs = case.itemsize <= 2 and plan.vector * case.itemsize >= 4 and long > LONG_ROW
     # The longest rows get twice the registers, and so half the threads.
     words = rules.held * (2 if packs and long >= 4 * LONG_ROW else 1)
+    if words > rules.held and not is_fixed(vectors):
+        words -= words // 8  # which leaves registers for the tests on each turn
     held = max(1, words // _words(case, plan.vector, packs))
+    if not is_fixed(vectors) and surely(case.row <= SHORT_ROW):  # or most turns would be empty
+        held = min(held, 4 if case.along_rows else 8)
     if not case.along_rows and _fits_one_thread(case, plan.vector):
         held = vectors
     needed = ceil_div(vectors, held)

@@ -7,6 +7,7 @@ computes there is masked, and never stored.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from tbekit.descriptors import sizes
 from tbekit.schedules import nodes
@@ -60,6 +61,7 @@ class KernelEmitter:
         launch, plan = self._launch, self._plan
         team = AdaptiveTeam if plan.adaptive else Team
         self._team = team(plan, thread, mod(block, plan.cluster), self._shared)
+        self._member = self._team.member
         first = bind(self._wide(div(block, plan.cluster)) * self._size(launch.positions_per_block))
         outgoing = self._stage(first, thread) if plan.staged else []
         start, apart = bind(first + self._wide(self._team.position)), self._size(plan.kept_threads)
@@ -77,9 +79,7 @@ class KernelEmitter:
         plan, problem = self._plan, self._problem
         for share in shares:
             if self._launch.holds and problem.sweeps:
-                share.held = list(self._batches(share))
-                if plan.packed:  # unpacked a few vectors at a time
-                    share.held = [b[i : i + 2] for b in share.held for i in range(0, len(b), 2)]
+                share.held = self._held(share)
             if not plan.staged:  # all loads go out before the first is waited for
                 self._fetch([share.rows], [n for n in problem.nodes if n not in problem.elements])
                 for batch in share.held or ():
@@ -89,6 +89,21 @@ class KernelEmitter:
                 self._sweep(sweep, share)
             for store in problem.row_stores:
                 share.rows.store(store, self._team.leads)
+
+    def _held(self, share: Share) -> list[list[Span]]:
+        batches = list(self._batches(share))
+        if self._plan.packed:  # unpacked a few vectors at a time
+            return [batch[i : i + 2] for batch in batches for i in range(0, len(batch), 2)]
+        return batches
+
+    def _place_anew(self, share: Share) -> None:
+        """Work out the positions of held spans again, or each would take registers meanwhile."""
+        # This is 0, but no compiler knows, so none can reuse what it had.
+        self._member = bind(
+            self._member + (run_time(self._launch.most_vectors + self._plan.team, "int32") >> 31)
+        )
+        for old, new in zip(chain(*share.held or ()), chain(*self._held(share)), strict=True):
+            old.at, old.real = new.at, new.real
 
     def _first_loads(self) -> list[Node]:
         """What the first sweep needs, and as much of the rest as there are registers for."""
@@ -156,6 +171,9 @@ class KernelEmitter:
         problem, rows = self._problem, share.rows
         for node in problem.row_inputs(sweep):  # outside the loop, where later sweeps can see them
             rows.compute(node)
+        fixed = sizes.is_fixed(self._plan.team, self._launch.most_vectors)
+        if share.held and not fixed and sweep is not problem.sweeps[0]:
+            self._place_anew(share)
         updates = 1 if self._launch.holds else sizes.most(self._launch.batches)
         folds = [Fold(ScalarArithmetic(), problem, r, updates) for r in sweep.reductions]
         totals = {
@@ -185,7 +203,7 @@ class KernelEmitter:
         """What a span's elements in one row add to a reduction."""
         lanes = span.lanes[row :: self._plan.width]
         states = [tuple(lane[source] for source in fold.reduction.args) for lane in lanes]
-        return fold.masked(fold.of_terms(states), span.real, fold.term_types)
+        return fold.masked(fold.of_terms(states, apart=1), span.real, fold.term_types)
 
     def _batches(self, share: Share) -> Iterator[list[Span]]:
         """A thread's elements, in batches whose loads are in flight together."""
@@ -215,7 +233,7 @@ class KernelEmitter:
 
         If the launch holds its rows, `unroll` turns take them all.
         """
-        team, member = self._size(self._plan.team), self._wide(self._team.member)
+        team, member = self._size(self._plan.team), self._wide(self._member)
 
         def slots(first: Int, turns: int, certain: int) -> list[tuple[Int, Flag]]:
             places = [bind(first + member + turn * team) for turn in range(turns)]

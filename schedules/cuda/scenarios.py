@@ -1,11 +1,13 @@
 """The scenarios that a CUDA kernel tells apart, in the order in which a call tries them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from enum import Enum, auto
 
 from tbekit.descriptors.sizes import is_fixed
-from tbekit.schedules.cuda.direct import LONG_ROW
+from tbekit.schedules.cuda.direct import LONG_ROW, SHORT_ROW
 from tbekit.schedules.cuda.rules import Situation
+from tbekit.schedules.cuda.staged import longest_run
 from tbekit.schedules.scenarios import Scenario
 
 _MANY, _SHORT_COLUMN = 2**22, 32
@@ -32,12 +34,13 @@ def attempts(case: Situation) -> Iterator[tuple[Scenario, Way]]:
     aligned = short = odd = large
     if not is_fixed(case.run):
         aligned = large.where(last, full, multiple=full)
-        short = large.where(last, 1, (rules.staged_run_bytes - 1) // case.itemsize)
+        short = large.where(last, 1, (longest_run(case) - 1) // case.itemsize)
         peels = case.along_rows and not rules.batch_invariant
         odd = large.where(last, 4 * full) if peels else large
 
     if case.revisits:
-        yield from _held(aligned if aligned is not odd else Scenario(problem, False), case)
+        if aligned is not odd:
+            yield from _held(aligned, case)
         yield short, Way.STAGED
         yield from _held(odd, case)
         yield odd, Way.SPLIT
@@ -58,8 +61,13 @@ def attempts(case: Situation) -> Iterator[tuple[Scenario, Way]]:
 
 
 def _held(scenario: Scenario, case: Situation) -> Iterator[tuple[Scenario, Way]]:
-    last = len(scenario.problem.axes) - 1
-    if case.along_rows and case.itemsize <= 2 and scenario.open_axes([last]):
-        yield scenario.where(last, high=2 * LONG_ROW), Way.HELD
-        scenario = scenario.where(last, 2 * LONG_ROW, usual=8 * LONG_ROW)  # which are packed
+    """Short and long rows differ in how many vectors a thread holds."""
+    problem = scenario.problem
+    is_narrow = replace(case, problem=problem).aligned_vector == 1
+    for axis in scenario.open_axes(problem.reduced) if len(problem.reduced) == 1 else ():
+        if case.along_rows and case.itemsize <= 2:
+            yield scenario.where(axis, high=2 * LONG_ROW), Way.HELD
+            scenario = scenario.where(axis, 2 * LONG_ROW, usual=8 * LONG_ROW)  # which are packed
+        elif case.along_rows or (is_narrow and not case.rules.batch_invariant):
+            yield scenario.where(axis, high=SHORT_ROW), Way.HELD
     yield scenario, Way.HELD

@@ -62,7 +62,7 @@ void *TVMFFIEnvGetStream(int device_type, int device);
 
 typedef struct {
   int number, most_shared;
-  _Atomic int ready;
+  _Atomic int ready; /* 1 once it is open, and 2 once its pool is too */
   void *context, *pool;
   void *_Atomic kernels[MOST_STEPS];
 } Device;
@@ -99,7 +99,7 @@ static int open_device(Device *device, int number, int needs_pool) {
     if (keeps < KEPT_POOL_BYTES)
       TRY(cuMemPoolSetAttribute(device->pool, POOL_KEEPS, &(uint64_t){KEPT_POOL_BYTES}));
   }
-  device->ready = 1;
+  device->ready = 1 + needs_pool;
   return 0;
 }
 
@@ -107,7 +107,7 @@ static int prepare(Device *device, int number, int needs_pool) {
   int mode = RELAXED; /* The first call may come while a graph is being captured. */
   pthread_mutex_lock(&setup);
   int status = library ? 0 : open_driver();
-  if (!status && !device->ready) {
+  if (!status && device->ready <= needs_pool) {
     cuThreadExchangeStreamCaptureMode(&mode);
     status = open_device(device, number, needs_pool);
     cuThreadExchangeStreamCaptureMode(&mode);
@@ -128,7 +128,8 @@ int tbekit_call(Call *call, int64_t number, int64_t scratch_bytes) {
     return fail("ValueError", "the GPU's number is out of range");
   Device *device = call->device = &devices[number];
   void *current;
-  if (!device->ready && prepare(device, number, scratch_bytes > 0)) return -1;
+  int needs_pool = scratch_bytes > 0;
+  if (device->ready <= needs_pool && prepare(device, number, needs_pool)) return -1;
   call->stream = TVMFFIEnvGetStream(DL_CUDA, number);
   TRY(cuCtxGetCurrent(&current));
   if (current == device->context) return run_steps(call, device, scratch_bytes);
