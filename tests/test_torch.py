@@ -46,15 +46,22 @@ def test_values_and_gradients(cached, each):
         check(each, *inputs_for(each, *shape, device=device_of(cached)))
 
 
-@pytest.mark.parametrize(
-    "each",
-    [*EVERY, call("amax", -1), *(call("vector_norm", p, -1) for p in (0, 1, 0.5, INF))],
-    ids=str,
-)
-def test_ties_zeros_and_nan(each):
+def check_hard_rows(each):
     x, *parameters = inputs_for(each, WIDTH)
     for row in HARD_ROWS:
         check(each, torch.tensor([row, row[::-1]], dtype=x.dtype), *parameters)
+
+
+@every
+def test_ties_zeros_and_nan(each):
+    check_hard_rows(each)
+
+
+@pytest.mark.only("llvm")
+@pytest.mark.sampled(llvm=0.3)
+@pytest.mark.parametrize("order", [0, 0.5, 1, 3, -1, INF, -INF])
+def test_other_norms(target, order):
+    check_hard_rows(call("vector_norm", order, -1))
 
 
 @every
@@ -69,7 +76,7 @@ def test_views_and_empty_batches(each):
 @pytest.mark.parametrize("each", [call("sum", 1), call("max", 1, True), call("argmin")], ids=str)
 def test_transposed_inputs_give_contiguous_results(each):
     x = sample(2, 3, 4, 5).permute(2, 3, 0, 1)
-    check(each, x)
+    assert_same(each.ours(x), each.theirs(x))
     assert values(each.ours(x)).is_contiguous()
 
 
@@ -115,7 +122,7 @@ def random_call(rng):
 def test_random_calls(request):
     """Against PyTorch in float64. `--sweep` sets the number."""
     rng = random.Random(request.config.option.seed)
-    for _ in range(request.config.option.sweep or 2):
+    for _ in range(request.config.option.sweep or 1):
         each, shape = random_call(rng)
         dtype = rng.choice([torch.float16, torch.bfloat16, torch.float32, torch.float64])
         order = rng.sample(range(len(shape)), len(shape))

@@ -83,6 +83,7 @@ class TorchOperator:
         self._defaults = tuple(parameter.default_value for parameter in parameters[1:])
         is_tensor = ["Tensor" in str(parameter.type) for parameter in parameters]
         self._others = [place for place, found in enumerate(is_tensor[1:]) if found]
+        self._lists = [place for place, each in enumerate(parameters[1:]) if each.N]
         self._record = gradient and _recorder(self.name, gradient, is_tensor)
 
         OPERATORS.append(self)
@@ -133,7 +134,9 @@ class TorchOperator:
             raise Unsupported(f"{self.name}: the input is sparse, nested or quantized")
         if not torch.jit.is_tracing():
             self.job(x, rest)  # the dispatcher and the compiler would wrap a refusal in their own
-        return self.overload(x, *rest)
+        # PyTorch 2.11 does not take a symbolic int for a list of one.
+        listed = [[a] if i in self._lists and isinstance(a, int) else a for i, a in enumerate(rest)]
+        return self.overload(x, *listed)
 
     def _tensors(self, x: Tensor, rest: tuple[Any, ...]) -> list[Tensor]:
         return [x, *[rest[place] for place in self._others if rest[place] is not None]]
@@ -176,7 +179,8 @@ class TorchOperator:
         try:
             return self._describe(x, *rest)
         except TbeError as error:
-            raise Unsupported(f"{self.name}: {error}") from None
+            reason = error
+        raise Unsupported(f"{self.name}: {reason}")  # torch.compile 2.11 cannot trace `from None`
 
     def completed(self, rest: tuple[Any, ...]) -> tuple[Any, ...]:
         """The dispatcher leaves out the last arguments where they equal their defaults."""
