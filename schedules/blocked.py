@@ -12,7 +12,7 @@ from typing import Any
 from tvm import te, tirx
 
 from tbekit.descriptors.layouts import Layout
-from tbekit.descriptors.sizes import choose, is_fixed, largest, most, possibly
+from tbekit.descriptors.sizes import is_fixed, most, possibly
 from tbekit.schedules import nodes
 from tbekit.schedules.nodes import Affine, Bound, Node, node
 from tbekit.schedules.problem import Problem
@@ -127,14 +127,10 @@ def mask_padding(problem: Problem) -> Problem:
     for store in problem.stores:
         bounds = _bounds_under([store.value], lambda _: True)
         if store in problem.row_stores:  # a row is padding if its first element is
-            bounds = [Bound(at_row_start(b.position), _endless_if_0(b.limit)) for b in bounds]
+            bounds = [bound.remapped(at_row_start) for bound in bounds]
+            bounds = [bound for bound in bounds if bound.position.moves_along(problem.kept)]
         values.append(_where(problem, bounds, store.value, 0))
     return problem.with_values(values).rewritten(lambda n: n.args[0] if n.op == "padded" else n)
-
-
-def _endless_if_0(limit: Any) -> Any:
-    """An empty axis has no padding, so its rows keep their reductions' identities."""
-    return largest(1, choose(limit > 0, limit, 2**31 - 1))
 
 
 def _bounds_under(roots: Sequence[Node], enter: Any) -> list[Bound]:

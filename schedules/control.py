@@ -49,14 +49,14 @@ def run_time(extent: Extent, dtype: str = "int64") -> Int:
     factor = divisor(extent - constant)
     shared = Size({factors: c // factor for factors, c in extent.terms.items() if factors})
     parameters = _parameters.get()
-    variable = parameters.setdefault(shared, tirx.Var(f"size{len(parameters)}", "int64"))
-    return variable.astype(dtype) * factor + constant
+    parameters.setdefault(shared, tirx.Var(f"size{len(parameters)}", "int64"))
+    return parameters[shared].astype(dtype) * factor + constant
 
 
 def position(affine: Affine, at: Sequence[Int], dtype: str = "int64") -> Int:
     """The value of an affine function at coordinates that may be run-time expressions."""
     pairs = zip(at, affine.strides, strict=True)
-    steps = ((c if known(c) else c.astype(dtype)) * run_time(s, dtype) for c, s in pairs if s)
+    steps = (cast(c, dtype) * run_time(s, dtype) for c, s in pairs if s)
     return sum(steps) + run_time(affine.offset, dtype)
 
 
@@ -83,6 +83,10 @@ def keep(value: Expr) -> Expr:
     cell = T.alloc_buffer((1,), dtype, scope="local")
     T.buffer_store(cell, value, [0])
     return cell[0]
+
+
+def cast(value: Int, dtype: str) -> Int:
+    return value if known(value) else value.astype(dtype)
 
 
 def typed(value: Int, dtype: str) -> Expr:

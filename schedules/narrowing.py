@@ -28,8 +28,8 @@ def narrow_indices(problem: Problem, narrowest: str) -> Problem:
         return most(source.attr.at(farthest))
 
     def rule(value: Node) -> Node:
-        if value.op == "part" and value.dtype != nodes.part(*value.args, value.attr).dtype:
-            return cast(nodes.part(*value.args, value.attr), value.dtype)
+        if value.op == "part" and value.dtype != nodes.part(value.args[0], value.attr).dtype:
+            return cast(nodes.part(value.args[0], value.attr), value.dtype)
         if value.op == "cast" == value.args[0].op and value.args[0].dtype == "int64":
             [inner] = value.args[0].args
             return cast(inner, value.dtype) if inner.dtype in _INTEGER_TYPES else value

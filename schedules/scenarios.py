@@ -48,7 +48,7 @@ class Scenario:
         when = both(self.when, old >= low, old <= high, old % multiple <= 0)
         if not isinstance(old, Size) or not possibly(when):
             return Scenario(self.problem, when)
-        if ceil_div(low, unit) > high // unit:
+        if ceil_div(max(low, 1), unit) > high // unit:  # an empty axis needs no plan of its own
             return Scenario(self.problem, False)
         usual = ceil_div(typical(old) if usual is None else usual, unit)
         new = unit * within(old // unit, ceil_div(low, unit), high // unit, usual)

@@ -8,7 +8,7 @@ from tvm.tirx.script import builder as T
 
 from tbekit.descriptors.dtypes import is_float, itemsize
 from tbekit.schedules.arithmetic import WRAPPING, Arithmetic, balanced
-from tbekit.schedules.control import Expr, keep
+from tbekit.schedules.control import Expr, keep, run_time, typed
 from tbekit.schedules.cpu import functions
 from tbekit.schedules.cpu.processors import Processor
 from tbekit.schedules.tensors import dtype_of
@@ -57,11 +57,12 @@ class VectorArithmetic(Arithmetic):
     def constant(self, value: Any, dtype: str) -> Expr:
         return self.spread(tirx.const(float(value) if is_float(dtype) else value, dtype))
 
-    def constants(self, values: Sequence[int], dtype: str) -> Expr:
+    def constants(self, values: Sequence[Any], dtype: str) -> Expr:
         """One value for each lane."""
+        scalars = [typed(run_time(value), dtype) for value in values]
         if len(set(values)) == 1:
-            return self.constant(values[0], dtype)
-        return tirx.Shuffle([tirx.const(v, dtype) for v in values], list(range(len(values))))
+            return self.spread(scalars[0])
+        return tirx.Shuffle(scalars, list(range(len(values))))
 
     def cast(self, value: Expr, dtype: str) -> Expr:
         source = element_type(value)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from tbekit.descriptors.sizes import ceil_div, possibly
+from tbekit.descriptors.sizes import ceil_div
 from tbekit.errors import TbeError
 
 Shape = tuple[Any, ...]  # of sizes.Extent
@@ -41,13 +41,12 @@ class Layout:
 
     def padded_axes(self) -> tuple[int, ...]:
         """The logical axes whose digits reach past their extent."""
+        blocks = {digit.axis: digit.weight for digit in self.digits if digit.weight > 1}
+        # With no blocks at all, every position within a block is past the end.
         return tuple(
             axis
             for axis, extent in enumerate(self.logical_shape)
-            if extent != 0
-            and possibly(
-                sum((d.extent - 1) * d.weight for d in self.digits if d.axis == axis) >= extent
-            )
+            if axis in blocks and (extent % blocks[axis] or extent == 0)
         )
 
 

@@ -86,6 +86,8 @@ def parse_dynamic_shape(value: Any, limits: Any, tensor: str) -> Shape:
 
 
 def _in_range(extent: Extent, pair: Any, tensor: str) -> Extent:
+    low: Any
+    high: Any
     low, high = pair if is_sequence(pair) and len(pair) == 2 else (None, None)
     endless = high is None or (is_integer(high) and high >= MAX_ELEMENTS)
     if not is_integer(low) or low < 0 or not (endless or (is_integer(high) and high >= low)):
@@ -93,7 +95,7 @@ def _in_range(extent: Extent, pair: Any, tensor: str) -> Extent:
             f"{tensor} range holds {pair!r}; give (low, high) with 0 <= low <= high, "
             "or None as high for no end"
         )
-    inside = narrowed(extent, int(low), None if endless else int(high))  # type: ignore[arg-type]
+    inside = narrowed(extent, int(low), None if endless else int(high))
     if inside is None:
         raise TbeError(f"{tensor} range holds {pair!r} for an axis of size {extent}; include it")
     return inside
