@@ -172,7 +172,7 @@ def _checked_span(
         elements.set(elements.get() * shape[axis])
     require(equal(elements.get(), size))
     start = tirx.reinterpret("int64", T.tvm_struct_get(tensor, 0, _DATA, "handle"))
-    require(tirx.Or(equal(size, 0), tirx.Not(equal(start, 0))))
+    require(tirx.Or(size <= 0, tirx.Not(equal(start, 0))))
     start += T.tvm_struct_get(tensor, 0, _BYTE_OFFSET, "uint64").astype("int64")
     start = keep(tirx.Select(size > 0, start, typed(0, "int64")))
     return start, start + size * itemsize(spec.dtype)
