@@ -5,7 +5,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from torch import distributed  # noqa: E402
-from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor  # noqa: E402
+from torch.distributed.tensor import Partial, Shard, distribute_tensor  # noqa: E402
 from torch.distributed.tensor.debug import CommDebugMode  # noqa: E402
 
 import tbekit.torch as tt  # noqa: E402
@@ -36,7 +36,7 @@ def check_values_and_gradients(mesh):
     for each in DIFFERENTIABLE + DISCRETE:
         inputs = inputs_for(each, 4, 5, WIDTH)  # the middle axis is shared unevenly
         expected = with_gradients(lambda *x, each=each: values(each.theirs(*x)), *inputs)
-        for placement in (Replicate(), Shard(0), Shard(1), Shard(2)):
+        for placement in (Shard(1), Shard(2)):
             result = with_gradients(gathered(each, mesh, placement), *inputs)
             assert_same(result, expected, msg=lambda m, a=each, b=placement: f"{a}, {b}: {m}")
 

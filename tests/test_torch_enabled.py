@@ -47,6 +47,7 @@ LEFT = [
     lambda x: x.cdouble().mean(),
     lambda x: x.sum(dtype=torch.complex128),
     lambda x: x.to_sparse().sum(),
+    lambda x: x.to_sparse_csr().sum(),
     lambda x: x[:1].expand(4, WIDTH).sum(0),
     lambda x: x.to("meta").sum(0).shape,
     lambda x: x.as_subclass(type("Own", (torch.Tensor,), {})).sum().item(),
@@ -70,7 +71,7 @@ def test_spellings_that_are_taken_over(name, spelling):
 
 
 @pytest.mark.parametrize("spelling", LEFT)
-@pytest.mark.filterwarnings("ignore:Implicit dimension choice")
+@pytest.mark.filterwarnings("ignore:Implicit dimension choice", "ignore:Sparse")
 def test_calls_that_are_left(spelling):
     x = sample(3, WIDTH)
     with enabled() as taken:

@@ -40,9 +40,13 @@ def _ordinary_keys() -> int:
 _OTHER_KEYS = ~_ordinary_keys()
 
 
-def is_ordinary(x: Any) -> bool:
+def _is_ordinary(x: Any) -> bool:
     """A dense tensor on a CPU or GPU whose memory holds its values, and which nothing wraps."""
     return type(x) in PLAIN_TYPES and not _dispatch_keys(x).raw_repr() & _OTHER_KEYS
+
+
+def is_dense(x: Tensor) -> bool:
+    return x.layout == torch.strided and not x.is_nested
 
 
 def in_forward_mode() -> bool:
@@ -116,7 +120,7 @@ class TorchOperator:
             return self._recorded(self._run, x, rest) if records else self._run(x, rest)
         except (KeyError, TypeError, AttributeError, RuntimeError):
             pass  # the steps below prepare the call, or say why not
-        if not all(map(is_ordinary, self._tensors(x, rest))):
+        if not all(map(_is_ordinary, self._tensors(x, rest))):
             return self._dispatch(x, rest)
         return self._recorded(self._first_run, x, rest) if records else self._first_run(x, rest)
 
@@ -130,8 +134,8 @@ class TorchOperator:
     def _dispatch(self, x: Tensor, rest: tuple[Any, ...]) -> Any:
         if not isinstance(x, Tensor):
             raise Unsupported(f"{self.name}: the input is a {type(x).__name__}; give a tensor")
-        if x.layout != torch.strided or x.is_nested or x.is_quantized:
-            raise Unsupported(f"{self.name}: the input is sparse, nested or quantized")
+        if not is_dense(x):
+            raise Unsupported(f"{self.name}: the input is sparse or nested; give a dense tensor")
         if not torch.jit.is_tracing():
             self.job(x, rest)  # the dispatcher and the compiler would wrap a refusal in their own
         # PyTorch 2.11 does not take a symbolic int for a list of one.

@@ -16,7 +16,7 @@ from tbekit.torch.library import (
     PLAIN_TYPES,
     Unsupported,
     in_forward_mode,
-    is_ordinary,
+    is_dense,
     is_tracing,
     is_transforming,
 )
@@ -142,12 +142,16 @@ def _is_suitable(args: Any) -> bool:
     if not args or (len(args) > 1 and isinstance(args[1], Tensor)):  # such as max(a, b)
         return False
     x = args[0]
+    if type(x) not in PLAIN_TYPES or not (x.is_cpu or x.is_cuda) or not is_dense(x):
+        return False
     if is_dynamo_compiling():
-        return type(x) in PLAIN_TYPES and x.device.type in ("cpu", "cuda")
+        return True
     if is_transforming() or in_forward_mode() or is_tracing() or _may_be_recomputed():
         return False
+    if any(getattr(x, "names", ())):  # older releases of PyTorch have named dimensions
+        return False
     # A kernel would read a copy of an expanded tensor, which may not fit in memory.
-    return is_ordinary(x) and (x.is_contiguous() or 0 not in x.stride())
+    return bool(x.is_contiguous() or 0 not in x.stride())
 
 
 def _may_be_recomputed() -> bool:
