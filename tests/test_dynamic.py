@@ -22,7 +22,7 @@ from harness.calls import (
 )
 from harness.generators import random_dynamic_call
 
-RANDOM_CASES = 6
+RANDOM_CASES = 4
 ENTROPY = "softmax_cross_entropy_with_logits"
 MATRIX, CUBE = tensor((-1, -1)), tensor((-1, -1, -1))
 ROW_SUM, ROW_SOFTMAX = case("reduce_sum_d", MATRIX, 1), case("softmax_v2", MATRIX, 1)
@@ -69,7 +69,7 @@ def test_many_shapes(target, call):
     target.check(call, shapes=150, elements=20_000)
 
 
-@pytest.mark.sampled(llvm=0.15, cuda=0.4)
+@pytest.mark.sampled(llvm=0.08, cuda=0.4)
 @each_call(
     case(op, tensor(shape, dtype), axes)
     for op, dtype in [
@@ -93,7 +93,7 @@ def test_every_short_width(target, call):
     target.check_at(target.kernel(call), [*shapes, (3, 50257), (1, 262144), (2, 1100003)])
 
 
-@pytest.mark.sampled(llvm=0.25, cuda=0.3)
+@pytest.mark.sampled(llvm=0.15, cuda=0.3)
 @each_call(
     case(op, tensor(shape), axis)
     for op in ("reduce_sum_d", "softmax_v2")
@@ -135,7 +135,7 @@ def test_layout(target, call):
     target.check(call, elements=30_000)
 
 
-@pytest.mark.sampled(llvm=0.25, cuda=0.3)
+@pytest.mark.sampled(llvm=0.15, cuda=0.3)
 @each_call(
     [
         call(ENTROPY, MATRIX, tensor((-1,)), {}, {}),

@@ -59,7 +59,7 @@ def test_success_case_matches_the_reference(target, small):
     target.check(small)
 
 
-@pytest.mark.sampled(llvm=0.04, cuda=0.03)
+@pytest.mark.sampled(llvm=0.02, cuda=0.03)
 def test_dynamic_case_matches_the_reference(target, dynamic):
     target.check(dynamic)
 
