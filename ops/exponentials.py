@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from tvm import te, tirx
@@ -36,15 +37,16 @@ def softmax_v2_compute(
 
 
 def log_softmax_v2_compute(
-    x: te.Tensor, axes: Axes, dtype: str | None = None, beta: float = 1.0
+    x: te.Tensor, axes: Axes, dtype: str | None = None, beta: float = 1.0, coarse: bool = False
 ) -> te.Tensor:
+    """A `coarse` result is to be quantized, and needs no digits near 0."""
     dtype = dtype or dtype_of(x)
     shifted = _shifted(x, axes, dtype, beta)
 
     def total(term: Callable[[Expr], Expr]) -> te.Tensor:
         return reduce(te.sum, elementwise(term, shifted), axes, keepdims=True)
 
-    if dtypes.itemsize(dtype) <= 2:
+    if coarse or dtypes.itemsize(dtype) <= 2:
         log_total = elementwise(te.log, total(te.exp))
     else:
         # The maximum's own 1 stays out of the sum, or a dominant entry's result would round to 0.
@@ -101,6 +103,8 @@ def _normalization(
         )
     if not 2e-38 < abs(beta) < 3e38:
         raise TbeError(f"beta, times the input's scale, is {beta}; give a non-zero float32")
+    if compute is log_softmax_v2_compute and y.quantization and y.quantization.scale > 1e-4:
+        compute = partial(compute, coarse=True)
     result = compute(x.at_precision(impl_mode), x.original_axes(axis, "axis"), y.computed_as, beta)
     return Statement({x.placeholder: x.spec}, y.described(result, x.spec))
 

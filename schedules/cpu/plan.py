@@ -162,7 +162,10 @@ class Nest:
     def unrolling(self, sweep: Sweep) -> tuple[int, int]:
         """How many steps one tree spans: along the lane axis, and along the outer reduced axis."""
         block = self.problem.count(self.block)
-        terms = self.plan.terms if self.work(sweep) < LONG_BODY else min(self.plan.terms, 8)
+        # A long tree of pairs, such as a value and its position, does not stay in registers.
+        in_pairs = any(len(r.args) > 1 and not r.attr.on_terms for r in sweep.reductions)
+        light = self.work(sweep) < LONG_BODY and not (in_pairs and self.plan.lanes <= 16)
+        terms = self.plan.terms if light else min(self.plan.terms, 8)
         # Each total should get `terms` terms, as far as the code stays small.
         packs = max(1, min(terms * self.width, 32) // block)
         along, outer = self.packs_along_lanes, self.outer_steps

@@ -65,12 +65,11 @@ class AdaptiveTeam(Team):
             first = div(self._thread - self._in_block, WARP)
             state.set(self._by_warp(fold, table, first, ceil_div(plan.row_threads, WARP)))
         for _ in when(_int32(plan.cluster) > 1):
-            self._await_peers()
+            mailbox = self._next_mailbox()
             table = self._allocate(fold, most(plan.cluster))
             for _ in when(self._thread < _int32(plan.cluster)):
-                self._send(table, self._rank, self._thread, state.get())
-            do("cluster_arrive")
-            do("cluster_wait")
+                self._send(table, self._rank, self._thread, state.get(), mailbox)
+            self._receive(fold, mailbox, plan.cluster)
             state.set(self._by_warp(fold, table, 0, plan.cluster))
 
     def _by_warp(self, fold: Fold, table: Table, first: Int, count: Int) -> State:

@@ -137,8 +137,10 @@ def _holding(case: Situation, plan: CudaPlan) -> tuple[CudaPlan, Flag]:
     rules, vectors, inner = case.rules, Launch(case.problem, plan).most_vectors, plan.inner_threads
     long = typical(case.row) * plan.width * case.carried(packed=False)
     packs = case.itemsize <= 2 and plan.vector * case.itemsize >= 4 and long > LONG_ROW
-    # The longest rows get twice the registers, and so half the threads.
-    words = rules.held * (2 if packs and long >= 4 * LONG_ROW else 1)
+    # The longest rows get twice the registers, and so half the threads, unless some would idle.
+    fills = case.adaptive or case.problem.size >= case.wanted_threads * rules.held
+    beyond = long * case.itemsize // 4 > rules.held * rules.held_block * case.largest_cluster
+    words = rules.held * (2 if packs and long >= 4 * LONG_ROW and (fills or beyond) else 1)
     if words > rules.held and not is_fixed(vectors):
         words -= words // 8  # which leaves registers for the tests on each turn
     held = max(1, words // _words(case, plan.vector, packs))
@@ -187,7 +189,9 @@ def _streaming(case: Situation, plan: CudaPlan) -> CudaPlan:
     threads = smallest(_whole_warps(choose(long, even, threads), inner), limit)
     turns = ceil_div(vectors, threads * cluster)
     loads = rules.unroll if is_fixed(turns) else rules.adaptive_unroll
-    unroll = min(loads * _narrowness(case, plan), rules.batch // plan.vector, 32)
+    unroll = min(
+        loads * _narrowness(case, plan), rules.batch // plan.vector, 16 if case.revisits else 32
+    )
     unroll = ceil_div(turns, ceil_div(turns, unroll)) if is_fixed(turns) else unroll
     return replace(plan, row_threads=threads, cluster=cluster, unroll=unroll)
 

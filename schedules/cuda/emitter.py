@@ -37,7 +37,8 @@ class KernelEmitter:
     def emit(self, block: Int, thread: Int) -> None:
         launch, plan = self._launch, self._plan
         team = AdaptiveTeam if plan.adaptive else Team
-        self._team = team(plan, thread, mod(block, plan.cluster), self._shared)
+        meetings = sum(len(sweep.reductions) for sweep in self._problem.sweeps)
+        self._team = team(plan, thread, mod(block, plan.cluster), self._shared, meetings)
         self._dealer = Dealer(launch, self._memory, self._team.member)
         first = bind(self._wide(div(block, plan.cluster)) * self._size(launch.positions_per_block))
         outgoing = self._stage(first, thread) if plan.staged else []

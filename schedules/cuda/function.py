@@ -56,7 +56,7 @@ def kernel_function(name: str, program: Program, index: int) -> KernelFunction:
             T.launch_thread("threadIdx.x", launch.most_threads) as thread,
         ):
             windows = {
-                b: Window(view(p, stored_as(b.dtype)), _load(b, written))
+                b: Window(view(p, stored_as(b.dtype)), _load(b, launch, written))
                 for b, p in pointers.items()
             }
             if follows:
@@ -73,6 +73,12 @@ def kernel_function(name: str, program: Program, index: int) -> KernelFunction:
     return KernelFunction(function, tuple(sizes), launch.blocks, shared.size, follows)
 
 
-def _load(buffer: Buffer, written: set[Buffer]) -> str:
-    """Memory that a kernel of this call writes must not be read through a stale cache."""
-    return "load_fresh" if buffer.scratch or buffer in written else "load_read_only"
+def _load(buffer: Buffer, launch: Launch, written: set[Buffer]) -> str:
+    if buffer.scratch or buffer in written:  # by this call, so a cache could be stale
+        return "load_fresh"
+    # Passing the first cache by saves a plain reduction 1 to 5%, and costs a softmax as much.
+    problem = launch.problem
+    has_ends = launch.plan.peel and len(problem.reduced) > 1  # which share lines with their runs
+    only_reads = len(problem.sweeps) == 1 and not problem.sweeps[0].stores
+    streamed = any(access.buffer is buffer for access in problem.full_accesses)
+    return "load_once" if only_reads and streamed and not has_ends else "load_read_only"

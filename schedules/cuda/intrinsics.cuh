@@ -7,8 +7,10 @@
 extern __shared__ __align__(16) char shared_bytes[];
 
 INLINE void *shared_memory(int offset) { return shared_bytes + offset; }
+INLINE unsigned in_shared(void *pointer) { return __cvta_generic_to_shared(pointer); }
 template <class T> INLINE T load(const void *from) { return *(const T *)from; }
 template <class T> INLINE T load_read_only(const void *from) { return __ldg((const T *)from); }
+template <class T> INLINE T load_once(const void *from) { return load_read_only<T>(from); }
 template <class T> INLINE T load_fresh(const void *from) { return __ldcg((const T *)from); }
 template <class T> INLINE void store(void *to, T value) { *(T *)to = value; }
 // Hides a value's origin, so that what is derived from it is redone instead of held in registers.
@@ -45,8 +47,14 @@ BINARY(unsigned, to_two_float16, "cvt.rn.f16x2.f32", "=r")
 BINARY(unsigned, to_two_bfloat16, "cvt.rn.bf16x2.f32", "=r")
 INLINE unsigned to_bfloat16(float value) { return to_two_bfloat16(value, 0); }
 INLINE void start_copy(void *to, const void *from) {
-  unsigned address = __cvta_generic_to_shared(to);
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from) : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
+               :: "r"(in_shared(to)), "l"(from) : "memory");
+}
+template <> __device__ __forceinline__ uint4 load_once<uint4>(const void *from) {
+  uint4 v;
+  asm("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+      : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
+  return v;
 }
 INLINE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 #else
@@ -62,9 +70,31 @@ INLINE void finish_copies() {}
 
 #if __CUDA_ARCH__ >= 900
 INLINE void cluster_announce() { asm volatile("barrier.cluster.arrive.relaxed;"); }
-INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
 INLINE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-INLINE void *in_block(void *shared, int rank) { return __cluster_map_shared_rank(shared, rank); }
+// A mailbox counts the bytes that other blocks send. Unlike a barrier, it needs no memory fence.
+INLINE void open_mailbox(void *box) {
+  asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster;"
+               :: "r"(in_shared(box)) : "memory");
+}
+INLINE unsigned in_block(void *shared, int rank) {
+  unsigned address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(in_shared(shared)), "r"(rank));
+  return address;
+}
+#define SEND(type, bits, kind) \
+  INLINE void send(void *to, type value, void *box, int rank) { \
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes." bits " [%0], %1, [%2];" \
+                 :: "r"(in_block(to, rank)), kind(value), "r"(in_block(box, rank)) : "memory"); \
+  }
+SEND(int, "b32", "r") SEND(float, "f32", "f") SEND(int64_t, "b64", "l") SEND(double, "f64", "d")
+INLINE void receive(void *box, int bytes) {
+  if (threadIdx.x == 0)
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
+                 :: "r"(in_shared(box)), "r"(bytes) : "memory");
+  for (int full = 0; !full;)
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared.b64 p, [%1], 0;"
+                 "selp.b32 %0, 1, 0, p; }" : "=r"(full) : "r"(in_shared(box)) : "memory");
+}
 INLINE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 INLINE void wait_for_last_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 #endif

@@ -81,7 +81,9 @@ def _single(case: Situation, way: Way) -> Branch | None:
 def _part(case: Situation) -> Step:
     """A step of a split, by the first way that is sure to apply."""
     branches = (_single(case, way) for way in (Way.STAGED, Way.HELD, Way.STREAMED))
-    return next(branch.steps[0] for branch in branches if branch and surely(branch.when))
+    steps = (branch.steps[0] for branch in branches if branch and surely(branch.when))
+    # A chunk that one block cannot hold is quicker read again from the cache.
+    return next(step for step in steps if not step.plan.held or step.plan.cluster == 1)
 
 
 def _split(case: Situation) -> Branch | None:
@@ -139,7 +141,7 @@ def _chunks(case: Situation, already_split: bool) -> Any:
         return ceil_div(slab_bytes(case), 3 * case.rules.staged_bytes)
     team = wanted_team(case, plan)
     # A second kernel costs about as much as a block's reading this much more.
-    brief = negated(exceeds_blocks(case, plan, 4 * plan.cluster))
+    brief = negated(exceeds_blocks(case, plan, 16 * plan.cluster))
     needless = both(not already_split, either(team < 2 * plan.team, brief))
     return choose(
         needless, 1, largest(1, team // largest(1, case.rules.block // plan.inner_threads))

@@ -31,7 +31,7 @@ class CudaRules:
     held: int = 32  # registers in which a thread holds its share of a row between sweeps
     held_block: int = 512  # the most threads of a block that holds a row
     cluster: int = 16  # the most blocks on one streamed row; more take a second kernel
-    block_bytes: int = 24 * KIB  # one block reads this much in the time a cluster takes to meet
+    block_bytes: int = 12 * KIB  # one block reads this much in the time a cluster takes to meet
     staged_run_bytes: int = 128  # longer misaligned runs are peeled, or read in narrow loads
     staged_bytes: int = 8 * KIB  # of shared memory for each block
     period_rows: int = 64  # below this many, merging odd rows into aligned ones does not pay

@@ -6,8 +6,10 @@ from typing import Any
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
+from tbekit.descriptors.dtypes import itemsize
 from tbekit.descriptors.sizes import ceil_div
 from tbekit.schedules.control import (
+    Expr,
     Flag,
     Int,
     all_of,
@@ -36,7 +38,9 @@ Table = list[Any]  # for each accumulator, a shared array of [partial result][ro
 class Team:
     """A thread's place among those that share its rows."""
 
-    def __init__(self, plan: CudaPlan, thread: Int, rank: Int, shared: SharedMemory) -> None:
+    def __init__(
+        self, plan: CudaPlan, thread: Int, rank: Int, shared: SharedMemory, meetings: int
+    ) -> None:
         self._plan, self._thread, self._rank, self._shared = plan, thread, rank, shared
         inner, rest = mod(thread, plan.inner_threads), div(thread, plan.inner_threads)
         self._in_block = mod(rest, plan.row_threads)
@@ -45,8 +49,12 @@ class Team:
         self.position = bind(outer * run_time(plan.inner_threads, "int32") + inner)
         self.member = bind(rank * run_time(plan.row_threads, "int32") + self._in_block)
         self._rows = plan.kept_threads * plan.width
-        self._peers_started = False
+        self._meetings = 0
+        self._mailboxes = shared.allocate("int64", meetings if plan.cluster != 1 else 0)
         for _ in when(run_time(plan.cluster, "int32") > 1):
+            for meeting in range(meetings):
+                for _ in when(equal(thread, 0)):
+                    do("open_mailbox", T.address_of(self._mailboxes[meeting]))
             do("cluster_announce")
 
     @property
@@ -138,25 +146,30 @@ class Team:
 
     def _exchanged(self, fold: Fold, table: Table, count: int, for_all: bool) -> Table:
         """A table with one partial result from each block of the cluster."""
-        self._await_peers()
+        mailbox = self._next_mailbox()
         gathered = self._table(fold, self._plan.cluster)
         for peer, row in self._items(self._plan.cluster if for_all else 1):
             state = self._gathered(fold, table, row, 0, count, count)
-            self._send(gathered, self._rank * self._rows + row, peer, state)
-        do("cluster_arrive")
-        do("cluster_wait")
+            self._send(gathered, self._rank * self._rows + row, peer, state, mailbox)
+        for _ in when(for_all or equal(self._rank, 0)):
+            self._receive(fold, mailbox, self._plan.cluster * self._rows)
         return gathered
 
-    def _await_peers(self) -> None:
-        if not self._peers_started:  # a block's shared memory exists only once it runs
+    def _next_mailbox(self) -> Expr:
+        if not self._meetings:  # a block's mailboxes exist only once it runs
             do("cluster_wait")
-            self._peers_started = True
+        self._meetings += 1
+        return T.address_of(self._mailboxes[self._meetings - 1])
 
     @staticmethod
-    def _send(table: Table, index: Int, peer: Int, state: State) -> None:
+    def _send(table: Table, index: Int, peer: Int, state: State, mailbox: Expr) -> None:
         for array, value in zip(table, state, strict=True):
-            local = T.address_of(array[typed(index, "int32")])
-            do("store", T.call_extern("handle", "in_block", local, peer), value)
+            do("send", T.address_of(array[typed(index, "int32")]), value, mailbox, peer)
+
+    @staticmethod
+    def _receive(fold: Fold, mailbox: Expr, states: Any) -> None:
+        nbytes = sum(itemsize(register_type(dtype)) for dtype in fold.result_types)
+        do("receive", mailbox, run_time(states * nbytes, "int32"))
 
 
 def read(table: Table, index: Int) -> State:
