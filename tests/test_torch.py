@@ -12,6 +12,7 @@ torch = pytest.importorskip("torch")
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 import tbekit.torch as tt  # noqa: E402
+from harness.targets import noting  # noqa: E402
 from harness.torch_calls import (  # noqa: E402
     DIFFERENTIABLE,
     DISCRETE,
@@ -133,11 +134,13 @@ def test_random_calls(request):
         ours = with_gradients(each.ours, x, *parameters)
         exact = with_gradients(each.theirs, *(t.double() for t in (x, *parameters)))
         for got, wanted in zip(*map(torch.utils._pytree.tree_leaves, (ours, exact)), strict=True):
-            if got is not None:
-                bound = 32 * torch.finfo(dtype).eps * max(1, float(wanted.detach().abs().max()))
-                note = f"{each} of {dtype} {shape} in order {order}"
-                assert got.shape == wanted.shape, note
-                assert (got.double() - wanted.double()).abs().max() <= bound, note
+            with noting(each, dtype, shape, order):
+                if got is None or not got.is_floating_point():
+                    assert_same(got, wanted)
+                else:
+                    bound = 16 * torch.finfo(dtype).eps * max(1, wanted.abs().max().item())
+                    assert got.dtype == dtype
+                    assert_same(got.double(), wanted, rtol=0, atol=bound)
 
 
 @differentiable
