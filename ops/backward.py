@@ -152,10 +152,11 @@ def prod_grad(x: Any, grad: Any, grad_x: Any, axes: Any, kernel_name: str) -> St
         return tirx.Select(zeros > own, _where(tirx.isnan(total), total), total / factor)
 
     def compute(x: te.Tensor, grad: te.Tensor, axes: Axes) -> te.Tensor:
-        factors = elementwise(lambda v: tirx.Select(_is_zero(v), like(v, 1), v), x)
+        # The whole product may leave float32's range where that of the others does not.
+        factors = cast(elementwise(lambda v: tirx.Select(_is_zero(v), like(v, 1), v), x), "float64")
         total = reduce(product, factors, axes, keepdims=True)
         slopes = elementwise(others, factors, x, total, _count(_is_zero, axes, x))
-        return elementwise(tirx.Mul, slopes, grad)
+        return elementwise(lambda slope, g: slope.astype(dtype_of(g)) * g, slopes, grad)
 
     return _gradient(compute, grad_x, axes, x=x, grad=grad)
 

@@ -202,12 +202,15 @@ def test_numpy_forms():
         ("max", sample(0, 0), {"axis": 1}, "empty axis"),
         ("argmin", sample(2, 0), {}, "empty axis"),
         ("argmax", sample(2, 3), {"axis": (0, 1)}, "not an axis"),
-        ("vector_norm", sample(2, 3), {"ord": "fro"}, "ord 'fro'"),
+        ("vector_norm", sample(2, 3), {"ord": "inf"}, "ord 'inf'.*float"),
+        ("sum", sample(2, 3), {"axis": (1.0,)}, "not an axis"),
+        ("sum", sample(2, 3), {"axis": (True,)}, "not an axis"),
         ("softmax", sample(), {}, "a scalar has no axes"),
     ],
 )
 def test_refusals(name, x, arguments, cause):
-    check("sum", sample(2, 3), axis=1)  # a prepared call must not hide them
+    for axis in (1, (1,)):  # a prepared call must not hide them
+        check("sum", sample(2, 3), axis=axis)
     with pytest.raises(TbeError, match=f"^{name}: .*{cause}"):
         getattr(F, name)(x, **arguments)
 

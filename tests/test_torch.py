@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from tbekit import TbeError
+from tbekit import TbeError, build_config
 
 torch = pytest.importorskip("torch")
 
@@ -160,6 +160,38 @@ def test_a_gradient_that_has_no_memory():
     assert_same(gradient, torch.zeros_like(x))
 
 
+def test_gradients_that_pytorch_leaves_undefined():
+    class Blocked(torch.autograd.Function):
+        forward, backward = staticmethod(lambda _, x: x.clone()), staticmethod(lambda *_: None)
+
+    x = sample(3, WIDTH, grad=True)
+    (tt.vector_norm(x, 0) + Blocked.apply(tt.softmax(x, 1)).sum()).backward()
+    assert x.grad is None
+
+
+def test_gradient_of_a_product_that_underflows():
+    check(call("prod", 1), torch.tensor([[0, 1, 2], [1e-30, 1e-30, 1e10]]), rtol=1e-6, atol=0)
+
+
+def test_backward_keeps_the_batch_invariance_of_forward():
+    x, grad = sample(2, 50_000, grad=True), sample(2, 50_000, seed=1)
+    with build_config(batch_invariant=True):
+        y = tt.softmax(x, 1)
+        inside = torch.autograd.grad(y, x, grad, retain_graph=True)
+    assert_same(torch.autograd.grad(y, x, grad), inside, rtol=0, atol=0)
+
+
+def test_running_out_of_memory_is_pytorchs_error(monkeypatch):
+    def full(*_, **__):
+        raise torch.OutOfMemoryError
+
+    x = sample(3, WIDTH)
+    monkeypatch.setattr(torch, "empty", full)
+    monkeypatch.setattr(torch.Tensor, "new_empty", full)
+    with pytest.raises(torch.OutOfMemoryError):
+        tt.sum(x, 1)
+
+
 def test_checkpoints():
     def recomputed(x):
         return checkpoint(lambda x: tt.softmax(x.sin(), 1), x, use_reentrant=False)
@@ -243,7 +275,8 @@ def test_other_derivatives_are_refused(each):
         (lambda x: tt.max(x[:0]), "empty"),
         (lambda x: tt.argmax(x, (0, 1)), "one integer"),
         (lambda x: tt.softmax(x, None), "one integer"),
-        (lambda x: tt.vector_norm(x, "nuc"), "ord"),
+        (lambda x: tt.vector_norm(x, "inf"), r"ord 'inf'.*float\('inf'\)"),
+        (lambda x: tt.layer_norm(x, WIDTH), "not a sequence"),
         (lambda x: tt.vector_norm(x, dtype=torch.float32), "wider"),
         (lambda x: tt.layer_norm(x, [3]), "normalized_shape"),
         (lambda x: tt.layer_norm(x, [WIDTH], x), "weight has shape"),

@@ -4,6 +4,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from torch.autograd import forward_ad  # noqa: E402
 from torch.nn import functional  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
@@ -150,3 +151,23 @@ def test_a_compiled_model():
             result = compiled(x)
     assert_same(result, model(x))
     assert [code.count("torch.ops.tbekit") for code in graphs] == [3]
+
+
+def with_tangent(x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(forward_ad.make_dual(x, x).softmax(1)).tangent
+
+
+@pytest.mark.parametrize(
+    "derivative",
+    [
+        torch.func.grad(lambda x: x.logsumexp(1).sum()),
+        lambda x: torch.func.jvp(lambda x: x.softmax(1), (x,), (x.clone(),)),
+        with_tangent,
+    ],
+)
+def test_compiled_derivatives_are_left(derivative):
+    x = sample(3, WIDTH)
+    with enabled():
+        result = torch.compile(derivative, fullgraph=True, backend="aot_eager")(x)
+    assert_same(result, derivative(x))

@@ -1,5 +1,6 @@
 """Checks for the plain parameters of an entry point: axes, flags, numbers and names."""
 
+import math
 import numbers
 import re
 from collections.abc import Iterable
@@ -61,6 +62,13 @@ def parse_real(value: Any, what: str) -> float:
     if not is_number or not -LARGEST_REAL <= value <= LARGEST_REAL:
         raise TbeError(f"{what} {value!r} is not supported; give a finite number that fits float32")
     return float(value)
+
+
+def parse_order(value: Any) -> float:
+    """The `ord` of a vector norm."""
+    if not isinstance(value, numbers.Real):
+        raise TbeError(f"ord {value!r} is not supported; give a number, such as 2 or float('inf')")
+    return float(value) if abs(value) == math.inf else parse_real(value, "ord")
 
 
 def parse_kernel_name(value: object) -> str:

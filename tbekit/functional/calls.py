@@ -28,7 +28,7 @@ def apply(name: str, x: Any, axis: Any, keepdims: Any, option: Any) -> Any:
             name,
             type(x),
             _traits[type(x)](x),
-            type(axis),
+            tuple(map(type, axis)) if type(axis) is tuple else type(axis),
             axis,
             keepdims,
             option,

@@ -1,8 +1,6 @@
 """Which operator computes each function, and in which types."""
 
 import enum
-import math
-import numbers
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tbekit.descriptors import dtypes
-from tbekit.descriptors.attributes import parse_real
+from tbekit.descriptors.attributes import parse_order
 from tbekit.errors import TbeError
+from tbekit.runtime.prepared import Entry, entry_of
 
 # Kernels lack these types, so they are converted first. From uint64 that wraps.
 _STAND_INS = {"int16": "int32", "uint16": "int32", "uint32": "int64", "uint64": "int64"}
@@ -24,15 +23,6 @@ class Kind(enum.Enum):
     EXTREME = enum.auto()
     INDEX = enum.auto()
     NORMALIZATION = enum.auto()  # keeps the shape
-
-
-class Entry(NamedTuple):
-    """An operator, and its names for the input, the output and the axes."""
-
-    op: str
-    x: str = "x"
-    y: str = "y"
-    axes: str = "axes"
 
 
 class Recipe(NamedTuple):
@@ -49,9 +39,9 @@ class Function(NamedTuple):
 
 
 _SUM, _PROD, _ALL = (
-    Entry("reduce_sum_d", axes="axis"),
-    Entry("reduce_prod_d"),
-    Entry("reduce_all_d", "input_data", "output_data"),
+    entry_of("reduce_sum_d"),
+    entry_of("reduce_prod_d"),
+    entry_of("reduce_all_d"),
 )
 
 
@@ -83,14 +73,13 @@ def _floating(entry: Entry, dtype: str, _: None = None) -> Recipe:
 
 
 def _mean(dtype: str, _: None) -> Recipe:
-    recipe = _floating(Entry("reduce_mean_d", "input_x", "output_y"), dtype)
+    recipe = _floating(entry_of("reduce_mean_d"), dtype)
     return recipe if dtype == "uint64" else recipe._replace(casts=_readable(dtype))
 
 
 def _norm(dtype: str, order: Any) -> Recipe:
-    is_infinite = isinstance(order, numbers.Real) and abs(order) == math.inf
-    order = float(order) if is_infinite else parse_real(order, "ord")
-    return _floating(Entry("lp_norm"), dtype)._replace(options=(("p", order), ("epsilon", 0.0)))
+    order = parse_order(order)
+    return _floating(entry_of("lp_norm"), dtype)._replace(options=(("p", order), ("epsilon", 0.0)))
 
 
 def _ordered(dtype: str) -> tuple[str, ...]:
@@ -105,7 +94,7 @@ def _extreme(entry: Entry, dtype: str, _: None) -> Recipe:
 
 
 def _index(op: str, dtype: str, _: None) -> Recipe:
-    return Recipe(Entry(op, axes="dimension"), _ordered(dtype), "int64", "int64")
+    return Recipe(entry_of(op), _ordered(dtype), "int64", "int64")
 
 
 def _logical(entry: Entry, dtype: str, _: None) -> Recipe:
@@ -113,7 +102,7 @@ def _logical(entry: Entry, dtype: str, _: None) -> Recipe:
 
 
 def _normalization(op: str) -> Function:
-    entry = Entry(op, "input_x", "output_y", "axis")
+    entry = entry_of(op)
     return Function(Kind.NORMALIZATION, partial(_floating, entry))
 
 
@@ -129,16 +118,14 @@ FUNCTIONS = {
     "sum": Function(Kind.TOTAL, partial(_accumulated, _SUM)),
     "prod": Function(Kind.TOTAL, partial(_accumulated, _PROD)),
     "mean": Function(Kind.TOTAL, _mean),
-    "max": Function(Kind.EXTREME, partial(_extreme, Entry("reduce_max_d", axes="axis"))),
-    "min": Function(
-        Kind.EXTREME, partial(_extreme, Entry("reduce_min_d", "input_min", "output_min", "axis"))
-    ),
-    "any": Function(Kind.TOTAL, partial(_logical, Entry("reduce_any_d"))),
+    "max": Function(Kind.EXTREME, partial(_extreme, entry_of("reduce_max_d"))),
+    "min": Function(Kind.EXTREME, partial(_extreme, entry_of("reduce_min_d"))),
+    "any": Function(Kind.TOTAL, partial(_logical, entry_of("reduce_any_d"))),
     "all": Function(Kind.TOTAL, partial(_logical, _ALL)),
     "argmax": Function(Kind.INDEX, partial(_index, "arg_max_d")),
     "argmin": Function(Kind.INDEX, partial(_index, "arg_min_d")),
     "vector_norm": Function(Kind.TOTAL, _norm),
-    "logsumexp": Function(Kind.TOTAL, partial(_floating, Entry("reduce_log_sum_exp_d"))),
+    "logsumexp": Function(Kind.TOTAL, partial(_floating, entry_of("reduce_log_sum_exp_d"))),
     "softmax": _normalization("softmax_v2"),
     "log_softmax": _normalization("log_softmax_v2"),
 }

@@ -14,6 +14,32 @@ from tbekit.runtime.frameworks.base import Framework, naming
 from tbekit.runtime.launch import launch
 
 
+class Entry(NamedTuple):
+    """An operator of one input and one output, and its names for those and for the axes."""
+
+    op: str
+    x: str = "x"
+    y: str = "y"
+    axes: str = "axes"
+
+
+_OTHER_NAMES = {
+    "reduce_sum_d": ("x", "y", "axis"),
+    "reduce_mean_d": ("input_x", "output_y", "axes"),
+    "reduce_max_d": ("x", "y", "axis"),
+    "reduce_min_d": ("input_min", "output_min", "axis"),
+    "reduce_all_d": ("input_data", "output_data", "axes"),
+    "arg_max_d": ("x", "y", "dimension"),
+    "arg_min_d": ("x", "y", "dimension"),
+    "softmax_v2": ("input_x", "output_y", "axis"),
+    "log_softmax_v2": ("input_x", "output_y", "axis"),
+}
+
+
+def entry_of(op: str) -> Entry:
+    return Entry(op, *_OTHER_NAMES.get(op, ()))
+
+
 class Operand(NamedTuple):
     """An input: the array's own shape, and the form in which the kernel reads its elements."""
 

@@ -101,7 +101,7 @@ def _vector_norm(
     ctx: Any, grad: Tensor, x: Tensor, y: Tensor, order: float, dim: Any, keepdim: bool, dtype: Any
 ) -> Any:
     if order == 0:
-        return torch.zeros_like(x)
+        return None
     if _is_differentiated():
         norm = torch.linalg.vector_norm
         return _by_pytorch(lambda x: norm(x, order, dim, keepdim, dtype=dtype), grad, x)

@@ -1,6 +1,7 @@
 """A torch.library operator, with a way around the dispatcher for calls that nothing observes."""
 
 from collections.abc import Callable, Collection
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -8,12 +9,12 @@ from torch import _C, Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from tbekit.config import current_config
+from tbekit.config import build_config, current_config
 from tbekit.errors import TbeError
 from tbekit.runtime.cache import Memo
+from tbekit.runtime.frameworks.torch_tensors import PLAIN_TYPES
 from tbekit.torch.jobs import Job, prepare, results_of
 
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _DEVICES = {"cpu": "CPU", "cuda": "CUDA"}
 _LIBRARY = torch.library.Library("tbekit", "DEF")
 OPERATORS: list["TorchOperator"] = []
@@ -118,11 +119,10 @@ class TorchOperator:
         )
         try:
             return self._recorded(self._run, x, rest) if records else self._run(x, rest)
-        except (KeyError, TypeError, AttributeError, RuntimeError):
-            pass  # the steps below prepare the call, or say why not
-        if not all(map(_is_ordinary, self._tensors(x, rest))):
-            return self._dispatch(x, rest)
-        return self._recorded(self._first_run, x, rest) if records else self._first_run(x, rest)
+        except TbeError:
+            if self._are_ordinary(x, rest):
+                raise
+        return self._dispatch(x, rest)  # which has a way for tensors that a kernel cannot read
 
     def _autocast(self, x: Tensor, rest: tuple[Any, ...]) -> tuple[Any, ...]:
         device = x.device.type
@@ -145,6 +145,9 @@ class TorchOperator:
     def _tensors(self, x: Tensor, rest: tuple[Any, ...]) -> list[Tensor]:
         return [x, *[rest[place] for place in self._others if rest[place] is not None]]
 
+    def _are_ordinary(self, x: Tensor, rest: tuple[Any, ...]) -> bool:
+        return all(map(_is_ordinary, self._tensors(x, rest)))
+
     def _recorded(self, run: Callable[..., Any], x: Tensor, rest: tuple[Any, ...]) -> Any:
         """`run(x, rest)`, where an argument needs a gradient."""
         if self._record:
@@ -155,25 +158,28 @@ class TorchOperator:
             raise TbeError(self._refusal("a gradient of its own"))
         return run(x.detach(), rest)  # the result is an index or a truth value
 
-    def _run(self, x: Tensor, rest: tuple[Any, ...], may_prepare: bool = False) -> Any:
-        options, others = rest, ()
-        if self._others:
-            options, others = _split(rest, self._others)
-        strides, invariant = x.is_contiguous() or x.stride(), current_config().batch_invariant
-        key = x.shape, strides, x.dtype, x.get_device(), options, invariant
+    def _run(self, x: Tensor, rest: tuple[Any, ...], is_dispatched: bool = False) -> Any:
         try:
-            prepared = self._prepared[key]
-        except (KeyError, TypeError):
-            if list in map(type, rest):  # which cannot be a key
+            options, others = _split(rest, self._others) if self._others else (rest, ())
+            strides, invariant = x.is_contiguous() or x.stride(), current_config().batch_invariant
+            key = x.shape, strides, x.dtype, x.get_device(), options, invariant
+            prepared = self._prepared.get(key)
+        except (TypeError, AttributeError, RuntimeError):  # these arguments make no key
+            if list in map(type, rest):
                 rest = tuple([tuple(each) if type(each) is list else each for each in rest])
-                return self._run(x, rest, may_prepare)
-            if not may_prepare:
-                raise
-            prepared = self._prepared.remember(key, self._prepare(x, rest))
-        return prepared(x, *others) if others else prepared(x)
-
-    def _first_run(self, x: Tensor, rest: tuple[Any, ...]) -> Any:
-        return self._run(x, rest, may_prepare=True)
+                return self._run(x, rest, is_dispatched)
+            prepared = None
+        if prepared is None:
+            if not (is_dispatched or self._are_ordinary(x, rest)):
+                raise Unsupported(f"{self.name}: an input is not an ordinary tensor")
+            prepared = self._prepare(x, rest)
+            self._prepared.remember(key, prepared)
+        try:
+            return prepared(x, *others) if others else prepared(x)
+        except TbeError as error:
+            if isinstance(error.__cause__, torch.OutOfMemoryError):  # which programs recover from
+                raise error.__cause__ from None
+            raise
 
     def _prepare(self, x: Tensor, rest: tuple[Any, ...]) -> Callable[..., Any]:
         call = prepare(self.job(x, rest), self._tensors(x, rest))
@@ -191,7 +197,7 @@ class TorchOperator:
         return rest + self._defaults[len(rest) :]
 
     def _kernel(self, x: Tensor, *rest: Any) -> Any:
-        return self._first_run(x, self.completed(rest))
+        return self._run(x, self.completed(rest), is_dispatched=True)
 
     def _fake(self, x: Tensor, *rest: Any) -> Any:
         job = self.job(x, self.completed(rest))
@@ -252,10 +258,16 @@ def _recorder(name: str, gradient: Gradient, is_tensor: list[bool]) -> Any:
         result = run(x, arguments[1:])
         ctx.save_for_backward(*gradient.saved(arguments, result))
         ctx.shape, ctx.dtype, ctx.options = x.shape, x.dtype, [arguments[i] for i in options]
+        ctx.batch_invariant = current_config().batch_invariant
+        ctx.set_materialize_grads(False)
         return result
 
-    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        found = gradient.backward(ctx, grad, *ctx.saved_tensors, *ctx.options)
+    def backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * (1 + len(is_tensor))
+        # A backward pass may run after the forward pass's block, or in another thread.
+        with build_config(batch_invariant=True) if ctx.batch_invariant else nullcontext():
+            found = gradient.backward(ctx, grad, *ctx.saved_tensors, *ctx.options)
         grads = iter(found if isinstance(found, tuple) else [found])
         return None, *[next(grads) if tensor else None for tensor in is_tensor]
 

@@ -13,25 +13,14 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from tbekit.descriptors import dtypes
-from tbekit.descriptors.attributes import parse_axis, parse_real
+from tbekit.descriptors.attributes import parse_axis, parse_order, parse_real
 from tbekit.errors import TbeError
+from tbekit.runtime.prepared import entry_of
 from tbekit.torch.jobs import Axes, Job, Shape, Span
 
 _FLOATS = tuple(getattr(torch, name) for name in dtypes.FLOATS)
 _ALL = tuple(getattr(torch, name) for name in dtypes.ALL)
 _HALVES = (torch.float16, torch.bfloat16)
-# The names that an entry point gives its input, its output and its axes, if not x, y and axes.
-_NAMES = {
-    "reduce_sum_d": ("x", "y", "axis"),
-    "reduce_mean_d": ("input_x", "output_y", "axes"),
-    "reduce_max_d": ("x", "y", "axis"),
-    "reduce_min_d": ("input_min", "output_min", "axis"),
-    "reduce_all_d": ("input_data", "output_data", "axes"),
-    "arg_max_d": ("x", "y", "dimension"),
-    "arg_min_d": ("x", "y", "dimension"),
-    "softmax_v2": ("input_x", "output_y", "axis"),
-    "log_softmax_v2": ("input_x", "output_y", "axis"),
-}
 
 
 def axes_of(shape: Sequence[int], dim: Any) -> Axes:
@@ -76,7 +65,7 @@ def _require_elements(job: Job) -> Job:
 
 def _job(kernel: str, x: Tensor, axes: Axes, shape: Shape, dtype: Any, **more: Any) -> Job:
     _require(x.dtype, _ALL)
-    source, result, axes_name = _NAMES.get(kernel, ("x", "y", "axes"))
+    _, source, result, axes_name = entry_of(kernel)
     inputs, outputs = {source: Span.WHOLE}, {result: (shape, dtype)}
     return Job(kernel, tuple(x.shape), axes, inputs, outputs, axes_name, **more)
 
@@ -145,11 +134,10 @@ def vector_norm(x: Tensor, order: Any, dim: Any, keepdim: Any, dtype: Any) -> Jo
     result, first = _float_result(x, dtype)
     if first:
         raise TbeError(f"dtype {dtype} cannot hold the input's {x.dtype}; give a wider one")
-    is_infinite = isinstance(order, float) and abs(order) == math.inf
-    order = order if is_infinite else parse_real(order, "ord")
+    order = parse_order(order)
     attributes = {"p": order, "epsilon": 0.0}
     job = _reduction("lp_norm", x, axes_of(x.shape, dim), keepdim, result, attributes=attributes)
-    return _require_elements(job) if is_infinite or order < 0 else job
+    return _require_elements(job) if order == math.inf or order < 0 else job
 
 
 def logsumexp(x: Tensor, dim: Any, keepdim: Any, dtype: Any) -> Job:
@@ -172,7 +160,11 @@ def layer_norm(
 ) -> Job:
     _require(x.dtype, _FLOATS)
     shape = tuple(x.shape)
-    trailing = tuple(normalized_shape) if isinstance(normalized_shape, list | tuple) else ()
+    if not isinstance(normalized_shape, list | tuple):
+        raise TbeError(
+            f"normalized_shape {normalized_shape} is not a sequence; give a tuple of sizes"
+        )
+    trailing = tuple(normalized_shape)
     if not trailing or shape[-len(trailing) :] != trailing:
         raise TbeError(f"normalized_shape {normalized_shape} is not the end of shape {shape}")
     if parse_real(eps, "eps") < 0:

@@ -11,9 +11,9 @@ from torch._C._autograd import _top_saved_tensors_default_hooks
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
+from tbekit.runtime.frameworks.torch_tensors import PLAIN_TYPES
 from tbekit.torch import functions
 from tbekit.torch.library import (
-    PLAIN_TYPES,
     Unsupported,
     in_forward_mode,
     is_dense,
@@ -144,9 +144,11 @@ def _is_suitable(args: Any) -> bool:
     x = args[0]
     if type(x) not in PLAIN_TYPES or not (x.is_cpu or x.is_cuda) or not is_dense(x):
         return False
+    if is_transforming() or in_forward_mode():
+        return False
     if is_dynamo_compiling():
         return True
-    if is_transforming() or in_forward_mode() or is_tracing() or _may_be_recomputed():
+    if is_tracing() or _may_be_recomputed():
         return False
     if any(getattr(x, "names", ())):  # older releases of PyTorch have named dimensions
         return False

@@ -17,13 +17,13 @@ from tbekit.runtime.frameworks.base import (
 )
 from tbekit.runtime.frameworks.short_path import Dialect, Parameter, write_call
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _IS_PLAIN = (
     "type({a}) in plain_types and not ({a}.requires_grad and is_grad_enabled() or {a}.is_neg())"
 )
 _DIALECT = Dialect(
     {
-        "plain_types": _PLAIN_TYPES,
+        "plain_types": PLAIN_TYPES,
         "is_grad_enabled": torch.is_grad_enabled,
         "is_tracing": torch._C._is_tracing,
         "empty_like": torch.empty_like,
@@ -75,7 +75,7 @@ class TorchTensors(Framework):
     def short_path(
         self, source: Binding | Binary, array_type: type, checked: Call, copies: bool
     ) -> Call | None:
-        if array_type not in _PLAIN_TYPES:
+        if array_type not in PLAIN_TYPES:
             return None
         inputs = [Parameter(_IS_PLAIN, "{a}.contiguous()" if copies else "{a}")] * len(
             source.inputs
