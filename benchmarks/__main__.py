@@ -161,4 +161,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 if __name__ == "__main__":
     arguments = make_parser().parse_args()
-    sys.exit(0 if arguments.action(arguments) else 1)
+    try:
+        sys.exit(0 if arguments.action(arguments) else 1)
+    except FileNotFoundError as error:
+        sys.exit(str(error))

@@ -10,6 +10,7 @@ from tbekit import dsl
 from tbekit.descriptors import dtypes
 from tbekit.descriptors.attributes import parse_axis, parse_flag, parse_real
 from tbekit.descriptors.layouts import CHANNEL_BLOCKED, Layout
+from tbekit.descriptors.shapes import shown
 from tbekit.descriptors.tensors import TensorSpec
 from tbekit.dsl.numbers import converted, widened
 from tbekit.dsl.stages import Axes, cast, reduce
@@ -81,8 +82,8 @@ def layer_norm(
         parameter.require_plain()
         if parameter.spec.shape != trailing:
             raise TbeError(
-                f"{parameter.name} has shape {parameter.spec.shape}; give {trailing}, "
-                f"which is {shape} from begin_params_axis on"
+                f"{parameter.name} has shape {shown(parameter.spec.shape)}; "
+                f"give {shown(trailing)}, which is {shown(shape)} from begin_params_axis on"
             )
     y, mean, variance = layer_norm_compute(
         x.at_precision(FAST if impl_mode == "keep_fp16" else impl_mode),

@@ -96,7 +96,7 @@ def is_precise(impl_mode: Any) -> bool:
 def agree(*inputs: Input, broadcasts: bool = False) -> None:
     """Make each -1 the size that faces it in the other inputs, counting from the last axis.
 
-    If the inputs broadcast, a fixed 1 settles nothing. Sizes that cannot agree stay as they are.
+    If the inputs broadcast, a fixed 1 settles nothing. Fixed sizes are the operator's to compare.
     """
     for axis in range(-max(len(x.spec.ori_shape) for x in inputs), 0):
         facing = [x.spec.ori_shape[axis] for x in inputs if len(x.spec.ori_shape) >= -axis]
@@ -104,6 +104,12 @@ def agree(*inputs: Input, broadcasts: bool = False) -> None:
         common = facing[0] if facing else None
         for low, high in ranges(tuple(facing)):
             common = None if common is None else narrowed(common, low, high)
+        if common is None and not is_fixed(*facing):
+            shapes = (f"{x.name} {shown(x.spec.ori_shape)}" for x in inputs)
+            raise TbeError(
+                f"the shapes of {' and '.join(shapes)} cannot agree on axis {axis}, where their "
+                f"ranges are {ranges(tuple(facing))}; give ranges that overlap"
+            )
         for x, extent in product(inputs, facing if common is not None else ()):
             x.rename(extent, common)
 

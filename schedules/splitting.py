@@ -49,18 +49,18 @@ def split(problem: Problem, shared: Collection[int]) -> Iterator[Problem]:
 
 
 def _shifted_power(total: Node, peak: Node) -> tuple[Node, Node] | None:
-    """For a sum of exp(beta * (x - peak)), with 0 for padding: that term, and x."""
+    """For a sum of exp(beta * (x - peak)), or of 0 under a mask: that term, and x."""
     term = total.args[0]
-    padded = term.op == "select" and term.args[2] is nodes.const(0, term.dtype)
-    term = term.args[1] if padded else term
+    if term.op == "select" and peak not in nodes.walk(term.args[:1]):
+        otherwise = term.args[2]
+        term = term.args[1] if otherwise.op == "const" and otherwise.attr == 0 else term
     if total.attr.kind != "add" or term.op != "exp_nonpositive":
         return None
     shift = term.args[0]
     while shift.op == "mul":
         shift = shift.args[0]
     x, top = shift.args
-    others = nodes.walk(total.args, lambda value: value is not shift)
-    return (term, x) if top is peak and peak not in others else None
+    return (term, x) if top is peak else None
 
 
 def _with_sums_beside_peak(sweeps: Sequence[Sweep]) -> tuple[Sequence[Sweep], Node | None]:

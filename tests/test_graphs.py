@@ -68,6 +68,7 @@ def softmax(x, axis=-1):
 class Example:
     name: str
     args: tuple
+    batch_invariant = False
     kwargs = {}  # noqa: RUF012 (never changed)
 
     @property
@@ -113,6 +114,19 @@ K = "k = te.reduce_axis((0, 37))\n"
 @each_graph(
     {
         "softmax": (graph("topi.nn.softmax(a, 0)", ROWS), lambda a: [softmax(a, 0)]),
+        "long sums of exp, under a mask that does or does not depend on the maximum": (
+            graph(
+                "s = vsub(a, broadcast(reduce_max(a, 1, True), a.shape))\n"
+                "t = vsub(b, broadcast(reduce_max(b, 1, True), b.shape))\n"
+                "sum(vcmpsel(s, -2, 'gt', vexp(s), 0), 1), sum(vcmpsel(b, 0, 'gt', vexp(t), 0), 1)",
+                (2, 300007),
+                (1, 300011),
+            ),
+            lambda a, b: [
+                np.where(keep, np.exp(x - x.max(1, keepdims=True)), 0).sum(1)
+                for x, keep in ((a, a - a.max(1, keepdims=True) > -2), (b, b > 0))
+            ],
+        ),
         "argmax": (graph("topi.argmax(a, 1)", ROWS), lambda a: [a.argmax(1)]),
         "all": (
             graph("topi.all(vcmp(a, -2, 'gt'), 1), topi.any(vcmp(a, 2, 'gt'), 1)", ROWS),

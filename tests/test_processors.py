@@ -13,7 +13,7 @@ import pytest
 
 import tbekit
 from harness.calls import blocked, case, each_call, tensor
-from harness.generators import random_call
+from harness.generators import random_call, random_dynamic_call
 from harness.memory import junk_like
 from harness.targets import noting
 from tbekit import reference
@@ -118,6 +118,19 @@ def test_avx512_vector_lengths(number, draw, pytestconfig, monkeypatch, tmp_path
         kernel = call.entry_point(*call.args, **call.kwargs)
         for hard in (False, True):
             reference.check(kernel, *reference.sample_inputs(kernel, draw, hard))
+
+
+@pytest.mark.skipif("x86-64-v3" not in processor_archs(), reason="needs AVX2")
+@pytest.mark.only("llvm")
+@pytest.mark.sampled(llvm=0.5)
+@pytest.mark.parametrize("vector_bytes", [16, 64])
+def test_dynamic_vector_lengths(target, number, vector_bytes, monkeypatch, tmp_path):
+    from tbekit.schedules.cpu.processors import PROCESSORS
+
+    processor = replace(PROCESSORS["x86-64-v3"], vector_bytes=vector_bytes)
+    monkeypatch.setitem(PROCESSORS, "x86-64-v3", processor)
+    call = random_dynamic_call(random.Random(f"{target.seed} {number} {vector_bytes}"))
+    replace(target, arch="x86-64-v3", folder=tmp_path).check(call)
 
 
 def pytest_generate_tests(metafunc):

@@ -10,7 +10,7 @@ from tbekit.schedules.cuda.rules import Situation
 from tbekit.schedules.cuda.staged import longest_run
 from tbekit.schedules.scenarios import Scenario
 
-_MANY, _SHORT_COLUMN = 2**22, 32
+_MANY, _USUAL_COLUMN = 2**22, 32
 
 
 class Way(Enum):
@@ -30,7 +30,7 @@ def attempts(case: Situation) -> Iterator[tuple[Scenario, Way]]:
     last, whole = len(problem.axes) - 1, Scenario(problem)
     large = whole.usually(whole.open_axes(problem.kept)[-1:], _MANY)
     reduced = whole.open_axes(problem.reduced)
-    large = large.usually(reduced[-1:], LONG_ROW // 4 if case.along_rows else _SHORT_COLUMN)
+    large = large.usually(reduced[-1:], LONG_ROW // 4 if case.along_rows else _USUAL_COLUMN)
     aligned = short = odd = large
     if not is_fixed(case.run):
         aligned = large.where(last, full, multiple=full)

@@ -47,10 +47,10 @@ def build(
 ) -> Kernel:
     """Compile for each architecture of the schedule, and store the result under `name`."""
     config, arguments = current_config(), _arguments(schedule, inputs, outputs)
-    if config.tune and (config.batch_invariant or any(s.is_dynamic for s in inputs.values())):
-        raise TbeError(
-            "tune=True needs fixed shapes, and would undo batch_invariant=True; use tune=False"
-        )
+    if config.tune and any(spec.is_dynamic for spec in inputs.values()):
+        raise TbeError("tune=True needs a fixed shape to time; give every size, or use tune=False")
+    if config.tune and schedule.batch_invariant:
+        raise TbeError("tune=True would undo batch_invariant=True; use one of them")
     specs = tuple(inputs.values()), tuple(outputs.values())
     blank = Artifact(name, *specs, call, (), _digest(schedule, arguments))
 

@@ -4,7 +4,8 @@
 #include <stdio.h>
 #include "launcher.h"
 
-enum { MOST_DEVICES = 64, MOST_STEPS = 64, DL_CUDA = 2, KEPT_POOL_BYTES = 64 << 20 };
+enum { MOST_DEVICES = 64, MOST_CUBINS = 4, MOST_STEPS = 64 };
+enum { DL_CUDA = 2, KEPT_POOL_BYTES = 64 << 20 };
 /* The driver's own numbers and layouts, so that linking needs no CUDA headers. */
 enum {
   CLUSTER_SIZE = 4,
@@ -57,7 +58,7 @@ typedef struct {
   } while (0)
 DRIVER(DECLARE)
 
-extern const char tbekit_cubin[];
+extern const char *tbekit_cubins[]; /* step n is in the one at n modulo their number */
 void *TVMFFIEnvGetStream(int device_type, int device);
 
 typedef struct {
@@ -67,7 +68,8 @@ typedef struct {
   void *_Atomic kernels[MOST_STEPS];
 } Device;
 static Device devices[MOST_DEVICES];
-static void *library;
+static void *libraries[MOST_CUBINS];
+static int loaded;
 static pthread_mutex_t setup = PTHREAD_MUTEX_INITIALIZER;
 
 static int failed(const char *call, int code) {
@@ -92,7 +94,8 @@ static int open_device(Device *device, int number, int needs_pool) {
   device->number = number;
   TRY(cuDevicePrimaryCtxRetain(&device->context, number));
   TRY(cuDeviceGetAttribute(&device->most_shared, MOST_SHARED, number));
-  if (!library) TRY(cuLibraryLoadData(&library, tbekit_cubin, 0, 0, 0, 0, 0, 0));
+  for (; tbekit_cubins[loaded]; loaded++)
+    TRY(cuLibraryLoadData(&libraries[loaded], tbekit_cubins[loaded], 0, 0, 0, 0, 0, 0));
   if (needs_pool) { /* Left as it is, the pool would unmap its memory at every synchronisation. */
     TRY(cuDeviceGetDefaultMemPool(&device->pool, number));
     TRY(cuMemPoolGetAttribute(device->pool, POOL_KEEPS, &keeps));
@@ -106,7 +109,7 @@ static int open_device(Device *device, int number, int needs_pool) {
 static int prepare(Device *device, int number, int needs_pool) {
   int mode = RELAXED; /* The first call may come while a graph is being captured. */
   pthread_mutex_lock(&setup);
-  int status = library ? 0 : open_driver();
+  int status = loaded ? 0 : open_driver();
   if (!status && device->ready <= needs_pool) {
     cuThreadExchangeStreamCaptureMode(&mode);
     status = open_device(device, number, needs_pool);
@@ -152,7 +155,7 @@ int tbekit_launch(Call *call, int64_t step, Launch *launch) {
   if (!kernel) {
     char name[24];
     snprintf(name, sizeof name, "step%d", (int)step);
-    TRY(cuLibraryGetKernel(&kernel, library, name));
+    TRY(cuLibraryGetKernel(&kernel, libraries[step % loaded], name));
     if (launch->most_shared > 48 * 1024)
       TRY(cuKernelSetAttribute(SHARED_LIMIT, device->most_shared, kernel, device->number));
     if (launch->most_cluster > 8)

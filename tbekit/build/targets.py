@@ -2,6 +2,8 @@
 
 import platform
 import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +14,15 @@ from tvm.tirx.script import builder as T
 from tbekit.build import toolchain
 from tbekit.build.calls import Call
 from tbekit.build.entry import entry_functions, extern, function
-from tbekit.descriptors.sizes import most
+from tbekit.descriptors.sizes import ceil_div, most
 from tbekit.schedules.control import Expr, equal, typed, when
 from tbekit.schedules.cpu.function import task_function
 from tbekit.schedules.cpu.processors import PROCESSORS, Processor
 from tbekit.schedules.cuda.function import INTRINSICS, kernel_function
 
 Functions = dict[str, Any]
+# The parts do not depend on the number of cores, so that the binary does not.
+_MOST_PARTS, _STEPS_IN_PART = 4, 5
 
 
 @dataclass(frozen=True)
@@ -103,37 +107,60 @@ def _object_file(module: Any) -> bytes:
         return (folder / "kernel.o").read_bytes()
 
 
+def _parts(steps: Functions) -> list[Functions]:
+    """Step n goes to part n modulo their number. Parts are compiled side by side."""
+    count = min(_MOST_PARTS, ceil_div(len(steps), _STEPS_IN_PART))
+    return [dict(list(steps.items())[first::count]) for first in range(count)]
+
+
 def _compile_llvm(lowered: Lowered) -> tuple[str, bytes]:
     program = lowered.call.program
     processor = PROCESSORS[program.arch]
     compiler = toolchain.c_compiler(processor.family)
-    module = _generate(lowered.steps | lowered.host, processor.llvm_target)
+
+    def compiled(functions: Functions) -> tuple[str, bytes]:
+        module = _generate(functions, processor.llvm_target)
+        return str(module.inspect_source("ll")), _object_file(module)
+
+    # The host code stays apart, or it would inline a second copy of each step.
+    with ThreadPoolExecutor() as pool:
+        parts = list(pool.map(compiled, [*_parts(lowered.steps), lowered.host]))
+    files = {f"part{number}.o": content for number, (_, content) in enumerate(parts)}
     flags = ("-fopenmp",) if any(most(step.plan.threads) > 1 for step in program.steps) else ()
-    binary = toolchain.link(compiler, "launch_cpu.c", flags, {"kernel.o": _object_file(module)})
     # The metadata holds addresses in this process, and would differ from build to build.
-    return re.sub(r"(?m)^!\d+ = .*\n", "", str(module.inspect_source("ll"))), binary
+    source = re.sub(r"(?m)^!\d+ = .*\n", "", "\n".join(source for source, _ in parts))
+    return source, toolchain.link(compiler, "launch_cpu.c", flags, files)
 
 
-_EMBEDDING = b"""
-.section .rodata
-.balign 64
-.globl tbekit_cubin
-tbekit_cubin: .incbin "kernel.cubin"
-"""
+def _embedding(names: Sequence[str]) -> bytes:
+    """Assembly for a null-terminated array of pointers to these files' contents."""
+    lines = [".data", ".balign 8", ".globl tbekit_cubins", "tbekit_cubins:"]
+    lines += [*(f".quad {name}" for name in names), ".quad 0", ".section .rodata"]
+    lines += [f'.balign 64\n{name}: .incbin "{name}"' for name in names]
+    return "\n".join([*lines, ""]).encode()
 
 
 def _compile_cuda(lowered: Lowered) -> tuple[str, bytes]:
-    arch, family = lowered.call.program.arch, platform.machine()
+    program, family = lowered.call.program, platform.machine()
     nvcc, compiler = toolchain.cuda_compiler(), toolchain.c_compiler(family)
-    generated = str(_generate(lowered.steps, {"kind": "cuda", "arch": arch}).inspect_source("cuda"))
-    # TVM's preamble includes headers that nothing here uses, and that nvcc is slow to read.
-    source = INTRINSICS + "".join(generated.partition('extern "C"')[1:])
-    command = [nvcc, "-cubin", "-w", f"-arch={arch}", "kernel.cu"]
+    command = [nvcc, "-cubin", "-w", f"-arch={program.arch}", "kernel.cu"]
     # Which products are fused into sums may differ between two kernels for the same rows.
-    command += ["-fmad=false"] * lowered.call.program.batch_invariant
-    cubin = toolchain.run(command, {"kernel.cu": source.encode()}, "kernel.cubin")
+    command += ["-fmad=false"] * program.batch_invariant
+
+    def compiled(functions: Functions) -> tuple[str, bytes]:
+        module = _generate(functions, {"kind": "cuda", "arch": program.arch})
+        # TVM's preamble includes headers that nothing here uses, and that nvcc is slow to read.
+        kernels = "".join(str(module.inspect_source("cuda")).partition('extern "C"')[1:])
+        files = {"kernel.cu": (INTRINSICS + kernels).encode()}
+        return kernels, toolchain.run(command, files, "kernel.cubin")
+
     baseline = Processor(family, "x86-64" if family == "x86_64" else None, 16)
-    host = _object_file(_generate(lowered.host, baseline.llvm_target))
-    files = {"kernel.o": host, "kernel.cubin": cubin, "cubin.s": _EMBEDDING}
+    with ThreadPoolExecutor() as pool:
+        pending = pool.map(compiled, _parts(lowered.steps))
+        host = _object_file(_generate(lowered.host, baseline.llvm_target))
+        parts = list(pending)
+    cubins = {f"cubin{number}": cubin for number, (_, cubin) in enumerate(parts)}
+    files = {"kernel.o": host, **cubins, "cubins.s": _embedding(list(cubins))}
     # It stays loaded, since a captured graph may still launch its code.
-    return source, toolchain.link(compiler, "launch_cuda.c", ("-ldl", "-Wl,-z,nodelete"), files)
+    binary = toolchain.link(compiler, "launch_cuda.c", ("-ldl", "-Wl,-z,nodelete"), files)
+    return INTRINSICS + "".join(kernels for kernels, _ in parts), binary

@@ -21,6 +21,7 @@ class Graph:
     text: str
     inputs: tuple  # a shape and a dtype for each
     args = ()
+    batch_invariant = False
     kwargs = {}  # noqa: RUF012 (never changed)
 
     @property
