@@ -103,8 +103,9 @@ def lp_norm_compute(
     epsilon: float = 1e-12,
 ) -> te.Tensor:
     source, dtype = dtype_of(x), dtype or dtype_of(x)
-    # Higher powers leave float32's range too soon.
-    x = widened(x, dtype if p in (0, 1, 2) or math.isinf(p) else "float64")
+    # Higher powers leave float32's range too soon, except the first few of a float16.
+    fits = p in (0, 1, 2) or math.isinf(p) or (source == dtype == "float16" and p in (3, 4))
+    x = widened(x, dtype if fits else "float64")
     sizes = elementwise(te.abs, x)
     if math.isinf(p):
         norm = reduce(maximum if p > 0 else minimum, sizes, axes, keepdims)

@@ -7,7 +7,7 @@ from typing import Any
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
-from tbekit.descriptors.sizes import Size, least, most
+from tbekit.descriptors.sizes import Size, least, most, typical
 from tbekit.errors import TbeError
 from tbekit.schedules.arithmetic import stored_as
 from tbekit.schedules.control import size_parameters, view, with_parameters
@@ -22,6 +22,7 @@ from tbekit.schedules.program import Program
 INTRINSICS = (Path(__file__).parent / "intrinsics.cuh").read_text(encoding="utf-8")
 _DEVICE_KERNEL = 2  # TVM's number for this calling convention
 _MOST_BLOCKS = 2**31 - 1
+_VECTORS_IN_LINE, _LEAST_PEELED_VECTORS = 8, 256
 
 
 @dataclass(frozen=True)
@@ -76,9 +77,18 @@ def kernel_function(name: str, program: Program, index: int) -> KernelFunction:
 def _load(buffer: Buffer, launch: Launch, written: set[Buffer]) -> str:
     if buffer.scratch or buffer in written:  # by this call, so a cache could be stale
         return "load_fresh"
-    # Passing the first cache by saves a plain reduction 1 to 5%, and costs a softmax as much.
-    problem = launch.problem
-    has_ends = launch.plan.peel and len(problem.reduced) > 1  # which share lines with their runs
-    only_reads = len(problem.sweeps) == 1 and not problem.sweeps[0].stores
-    streamed = any(access.buffer is buffer for access in problem.full_accesses)
-    return "load_once" if only_reads and streamed and not has_ends else "load_read_only"
+    streamed = any(access.buffer is buffer for access in launch.problem.full_accesses)
+    return "load_once" if streamed and _takes_lines_once(launch) else "load_read_only"
+
+
+def _takes_lines_once(launch: Launch) -> bool:
+    """If so, passing the first cache by saves 1 to 5%. If not, it costs up to a fifth."""
+    problem, plan = launch.problem, launch.plan
+    if len(problem.sweeps) != 1 or problem.sweeps[0].stores:
+        return False
+    vectors = typical(problem.axes[-1].extent) // plan.vector
+    if plan.strategy == "columns":
+        return True
+    if plan.peel:  # the ends of a run share their lines with it
+        return vectors >= _LEAST_PEELED_VECTORS
+    return typical(plan.row_threads) >= min(vectors, _VECTORS_IN_LINE)
