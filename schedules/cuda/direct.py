@@ -89,6 +89,9 @@ def _rows(case: Situation) -> CudaPlan:
 
 def _columns(case: Situation) -> CudaPlan:
     vector, rules = case.aligned_vector, case.rules
+    if not case.problem.reduced:
+        # Where stores are narrow, neighbouring threads should write neighbouring elements.
+        vector = min(vector, max(case.stored_vector, 2 // case.itemsize))
     if case.revisits:  # a narrower vector may let one thread hold short columns whole
         options = (v for v in (vector, vector // 2, vector // 4) if v * case.itemsize >= 4)
         # If not, it at least spreads each column's own work over more of a thread's elements.

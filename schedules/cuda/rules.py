@@ -131,6 +131,12 @@ class Situation:
         return divisor(self.full_vector, *extents, *lead.strides[:-1], lead.offset)
 
     @property
+    def stored_vector(self) -> int:
+        """The widest vector that is aligned in every store along the innermost axis."""
+        stored = (store.access.address.strides for store in self.problem.stores)
+        return divisor(self.full_vector, *(s for by in stored if by[-1] == 1 for s in by[:-1]))
+
+    @property
     def wanted_threads(self) -> int:
         """Enough to fill the card once, at 64 registers each."""
         at_once = min(self.card.threads, REGISTERS // 64)
