@@ -34,7 +34,8 @@ class Answer:
         if case.op == "layer_norm":  # most peers cannot give these
             self.values += [wide[0].mean(-1), wide[0].var(-1, correction=0)]
 
-    def fault(self, outputs: Sequence[torch.Tensor], ours: bool) -> str | None:
+    def fault(self, outputs: Sequence[torch.Tensor], ours: bool, plain: bool) -> str | None:
+        """Why the outputs are wrong, or None. Every layout here is plain."""
         if len(outputs) != (len(self.values) if ours else self.from_peers):
             return f"wrong result: {len(outputs)} outputs"
         for output, values, operand in zip(outputs, self.values, self.case.outputs, strict=False):
