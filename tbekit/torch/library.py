@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import _C, Tensor
+from torch._C._autograd import _profiler_enabled as _is_profiling
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
@@ -22,7 +23,6 @@ OPERATORS: list["TorchOperator"] = []
 _has_torch_function = _C._has_torch_function_unary
 _dispatch_keys = _C._dispatch_keys
 _dispatch_modes = _C._len_torch_dispatch_stack
-_is_profiling = _C._autograd._profiler_enabled
 _any_autocast = _C._is_any_autocast_enabled
 _any_requires_grad = _C._any_requires_grad
 _is_grad_enabled = torch.is_grad_enabled
