@@ -12,7 +12,7 @@ from tvm import te
 from tbekit.descriptors import dtypes
 from tbekit.descriptors.attributes import is_integer, is_sequence, parse_axes
 from tbekit.descriptors.layouts import BLOCKED_FORMATS
-from tbekit.descriptors.shapes import narrowed, parse_shape, ranges, shown
+from tbekit.descriptors.shapes import narrowed, parse_shape, ranges, reduced_shape, shown
 from tbekit.descriptors.sizes import Extent, is_fixed
 from tbekit.descriptors.tensors import (
     Quantization,
@@ -21,7 +21,7 @@ from tbekit.descriptors.tensors import (
     parse_tensor,
 )
 from tbekit.dsl import numbers
-from tbekit.dsl.stages import Axes, cast, extents, reduced_shape
+from tbekit.dsl.stages import Axes, cast, extents
 from tbekit.errors import TbeError
 from tbekit.ops.entry import Statement
 from tbekit.schedules.blocked import stored_blocked

@@ -126,10 +126,6 @@ def mod(a: Int, b: Int) -> Int:
     return _divide(tirx.Mod, a, b)
 
 
-def ceil_div(a: Int, b: Int) -> Int:
-    return div(a + (b - 1), b)
-
-
 def minimum(a: Int, b: Int) -> Int:
     return min(a, b) if known(a) and known(b) else bind(tirx.min(a, b))
 

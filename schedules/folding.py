@@ -106,15 +106,29 @@ class Fold:
         return tuple(balanced(lambda a, b: self.combine(a, b, dtypes, ordered), states))
 
 
+class StateVariable:
+    """A state that loops and branches can update."""
+
+    def __init__(self, state: State) -> None:
+        self._variables = list(map(Variable, state))
+
+    def get(self) -> State:
+        return tuple(variable.get() for variable in self._variables)
+
+    def set(self, state: State) -> None:
+        for variable, value in zip(self._variables, state, strict=True):
+            variable.set(value)
+
+
 class RunningTotal:
     """A total in registers. One that is updated inside a loop needs a `start`."""
 
     def __init__(self, fold: Fold, start: State | None) -> None:
         self._fold = fold
-        self._variables = [Variable(value) for value in start or ()]
+        self._total = StateVariable(start) if start else None
 
     def state(self) -> State:
-        return tuple(variable.get() for variable in self._variables)
+        return self._total.get() if self._total else ()
 
     def add(
         self, terms: Sequence[State], come_later: bool = True, apart: int | None = None
@@ -122,12 +136,10 @@ class RunningTotal:
         """Add terms that are in row order among themselves."""
         fold = self._fold
         more = fold.converted(fold.of_terms(terms, apart), fold.total_types)
-        if not self._variables:
-            self._variables = [Variable(value) for value in more]
-            return
-        total = fold.combine(self.state(), more, fold.total_types, ordered=come_later)
-        for variable, value in zip(self._variables, total, strict=True):
-            variable.set(value)
+        if self._total:
+            self._total.set(fold.combine(self.state(), more, fold.total_types, ordered=come_later))
+        else:
+            self._total = StateVariable(more)
 
 
 def _earlier_tests(problem: Problem, reduction: Node) -> set[Node]:

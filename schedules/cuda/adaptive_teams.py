@@ -24,26 +24,12 @@ from tbekit.schedules.control import (
 from tbekit.schedules.cuda.arithmetic import do
 from tbekit.schedules.cuda.cards import WARP
 from tbekit.schedules.cuda.teams import Table, Team, read, write
-from tbekit.schedules.folding import Fold, State
-
-
-class _Held:
-    """A state that branches can update."""
-
-    def __init__(self, state: State) -> None:
-        self._variables = list(map(Variable, state))
-
-    def get(self) -> State:
-        return tuple(variable.get() for variable in self._variables)
-
-    def set(self, state: State) -> None:
-        for variable, value in zip(self._variables, state, strict=True):
-            variable.set(value)
+from tbekit.schedules.folding import Fold, State, StateVariable
 
 
 class AdaptiveTeam(Team):
     def results(self, fold: Fold, totals: Sequence[State], for_all: bool) -> list[State]:
-        states = list(map(_Held, totals))
+        states = list(map(StateVariable, totals))
         if self._plan.strategy == "rows":
             self._along_row(fold, *states)
         else:
@@ -51,7 +37,7 @@ class AdaptiveTeam(Team):
                 self._down_columns(fold, states, for_all)
         return [state.get() for state in states]
 
-    def _along_row(self, fold: Fold, state: _Held) -> None:
+    def _along_row(self, fold: Fold, state: StateVariable) -> None:
         """A row's threads are a power of two within a warp, or whole warps."""
         plan, threads = self._plan, _int32(self._plan.row_threads)
         for level in range(min(most(plan.row_threads) - 1, WARP - 1).bit_length()):
@@ -79,7 +65,7 @@ class AdaptiveTeam(Team):
         state = read(table, first + minimum(lane, count - 1))
         return self._shuffled(fold, fold.masked(state, lane < count, fold.result_types), lanes)
 
-    def _down_columns(self, fold: Fold, states: Sequence[_Held], for_all: bool) -> None:
+    def _down_columns(self, fold: Fold, states: Sequence[StateVariable], for_all: bool) -> None:
         """Halve the threads of a column until one is left."""
         plan, threads = self._plan, _int32(self._plan.threads)
         table = self._allocate(fold, plan.threads * plan.width)

@@ -17,7 +17,6 @@ from tbekit.schedules.control import (
     all_of,
     bind,
     cast,
-    ceil_div,
     choose,
     digits,
     div,
@@ -105,13 +104,13 @@ class Dealer:
 
         size, fixed = team * unroll, known(count) and known(team)
         if self._launch.holds:  # no loop, so that the values outlive the sweep
-            turns = ceil_div(count, team) if fixed else unroll
+            turns = sizes.ceil_div(count, team) if fixed else unroll
             yield slots(0, turns, count // team if fixed else 0)
         elif fixed:
             for batch in loop(count // size, self._index):
                 yield slots(batch * size, unroll, unroll)
             if left := count % size:
-                yield slots(count - left, ceil_div(left, team), left // team)
+                yield slots(count - left, sizes.ceil_div(left, team), left // team)
         else:
             for first in steps(typed(count, self._index), size):
                 yield slots(first, unroll, 0)

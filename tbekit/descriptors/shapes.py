@@ -1,6 +1,7 @@
 """The shapes in TBE's dicts, where -1 is a size that is known only at run time."""
 
 import math
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from tbekit.descriptors.attributes import is_integer, is_sequence
@@ -15,6 +16,10 @@ UNKNOWN_SIZE, UNKNOWN_RANK = -1, -2
 def shown(shape: Shape) -> tuple[int, ...]:
     """The shape as a dict spells it."""
     return tuple(UNKNOWN_SIZE if isinstance(extent, Size) else extent for extent in shape)
+
+
+def reduced_shape(shape: Sequence[Any], axes: Collection[int], keepdims: bool) -> Shape:
+    return tuple([1 if a in axes else n for a, n in enumerate(shape) if keepdims or a not in axes])
 
 
 def ranges(shape: Shape) -> list[tuple[int, int | None]]:

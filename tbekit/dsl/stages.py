@@ -7,6 +7,7 @@ from typing import Any
 from tvm import te, tirx
 
 from tbekit.descriptors.dtypes import integer_range, is_float
+from tbekit.descriptors.shapes import reduced_shape
 from tbekit.schedules.tensors import dtype_of, expression_of, shape_of
 
 Expr = Any
@@ -36,12 +37,6 @@ def elementwise(function: Callable[..., Expr], *tensors: te.Tensor) -> te.Tensor
 
 def cast(x: te.Tensor, dtype: str) -> te.Tensor:
     return x if dtype_of(x) == dtype else elementwise(lambda v: v.astype(dtype), x)
-
-
-def reduced_shape(shape: Sequence[int], axes: Axes, keepdims: bool) -> tuple[int, ...]:
-    if keepdims:
-        return tuple(1 if axis in axes else extent for axis, extent in enumerate(shape))
-    return tuple(extent for axis, extent in enumerate(shape) if axis not in axes)
 
 
 def by_row(

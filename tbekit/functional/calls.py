@@ -7,6 +7,7 @@ from tbekit.config import current_config
 from tbekit.descriptors import dtypes
 from tbekit.descriptors.attributes import is_sequence, parse_axis, parse_flag
 from tbekit.descriptors.layouts import Shape
+from tbekit.descriptors.shapes import reduced_shape
 from tbekit.errors import TbeError
 from tbekit.functional.recipes import DTYPES, FUNCTIONS, Kind, Recipe
 from tbekit.runtime import cache
@@ -66,10 +67,11 @@ def _prepare(key: Hashable, name: str, x: Any, axis: Any, keepdims: Any, option:
     if order:
         shape, axes = tuple(shape[a] for a in order), {order.index(a) for a in axes}
     form = merged(shape, axes, dtypes.itemsize(recipe.casts[-1]))
+    result_shape = shape if kind is Kind.NORMALIZATION else reduced_shape(shape, axes, keepdims)
     entry = recipe.entry
     arguments = {
         entry.x: Operand(shape, recipe.casts[-1], form),
-        entry.y: Result(_result_shape(shape, axes, keepdims, kind), recipe.computed),
+        entry.y: Result(result_shape, recipe.computed),
         entry.axes: form.axes[0] if kind is Kind.INDEX else form.axes,
     }
     binding = bind(entry.op, device, **arguments, **dict(recipe.options))
@@ -110,14 +112,6 @@ def _held_by(framework: Framework, recipe: Recipe, dtype: str) -> Recipe:
         )
     computed, result = framework.nearest(recipe.computed), framework.nearest(recipe.result)
     return Recipe(recipe.entry, casts, computed, result, recipe.options)
-
-
-def _result_shape(shape: Shape, axes: set[int], keepdims: bool, kind: Kind) -> Shape:
-    if kind is Kind.NORMALIZATION:
-        return shape
-    if keepdims:
-        return tuple([1 if axis in axes else size for axis, size in enumerate(shape)])
-    return tuple([size for axis, size in enumerate(shape) if axis not in axes])
 
 
 def _permuting(call: Call, framework: Framework, order: Sequence[int], back: Sequence[int]) -> Call:

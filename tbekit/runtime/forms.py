@@ -8,8 +8,8 @@ from tbekit.config import current_config
 from tbekit.descriptors.layouts import Shape
 from tbekit.descriptors.shapes import UNKNOWN_SIZE
 
-# A short innermost axis runs 1.1 to 6 times faster if it is fixed (AVX2; sum, max, arg-max and
-# softmax). That costs a build for each length, which only a large array repays.
+# A short innermost axis usually runs faster if it is fixed. That costs a build for each length,
+# which only a large array repays.
 LONGEST_FIXED_AXIS = 32
 FIXED_FROM_BYTES = 1_000_000
 

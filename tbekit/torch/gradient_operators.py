@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tbekit.descriptors.shapes import reduced_shape
 from tbekit.errors import TbeError
 from tbekit.torch.jobs import Job, Span
 from tbekit.torch.library import TorchOperator
-from tbekit.torch.rules import reduced_shape
 
 WHOLE, KEPT, REDUCED = Span.WHOLE, Span.KEPT, Span.REDUCED
 Inputs = Mapping[str, tuple[Tensor | None, Span]]

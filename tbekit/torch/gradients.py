@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tbekit.descriptors.shapes import reduced_shape
 from tbekit.torch import gradient_operators as kernels
 from tbekit.torch.jobs import Axes
 from tbekit.torch.library import Gradient, in_forward_mode, is_transforming
-from tbekit.torch.rules import axes_of, is_widening, reduced_shape
+from tbekit.torch.rules import axes_of, is_widening
 
 
 def _is_differentiated() -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tbekit.config import current_config
 from tbekit.runtime.forms import Form, merged
-from tbekit.runtime.frameworks.torch_tensors import FRAMEWORK
+from tbekit.runtime.frameworks.torch_tensors import FRAMEWORK, name_of
 from tbekit.runtime.prepared import Operand, Result, bind, call_of
 
 Axes = tuple[int, ...]
@@ -108,7 +108,3 @@ def _along(span: Span, form: Form) -> Form:
         for s in (form.sizes, form.shape)
     )
     return Form(sizes, shape)
-
-
-def name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

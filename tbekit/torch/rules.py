@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from tbekit.descriptors import dtypes
 from tbekit.descriptors.attributes import parse_axis, parse_order, parse_real
+from tbekit.descriptors.shapes import reduced_shape
 from tbekit.errors import TbeError
 from tbekit.runtime.prepared import entry_of
 from tbekit.torch.jobs import Axes, Job, Shape, Span
@@ -32,12 +33,6 @@ def axes_of(shape: Sequence[int], dim: Any) -> Axes:
     if len(set(axes)) < len(axes):
         raise TbeError(f"dim {dim} names a dimension twice; give each once")
     return tuple(axes if axes and len(shape) else range(len(shape)))
-
-
-def reduced_shape(shape: Sequence[int], axes: Axes, keepdim: Any) -> Shape:
-    if not isinstance(keepdim, bool):
-        raise TbeError(f"keepdim {keepdim!r} is not a flag; use True or False")
-    return tuple([1 if a in axes else n for a, n in enumerate(shape) if keepdim or a not in axes])
 
 
 def is_widening(source: torch.dtype, dtype: torch.dtype) -> bool:
@@ -71,6 +66,8 @@ def _job(kernel: str, x: Tensor, axes: Axes, shape: Shape, dtype: Any, **more: A
 
 
 def _reduction(kernel: str, x: Tensor, axes: Axes, keepdim: Any, dtype: Any, **more: Any) -> Job:
+    if not isinstance(keepdim, bool):
+        raise TbeError(f"keepdim {keepdim!r} is not a flag; use True or False")
     shape = reduced_shape(x.shape, axes, keepdim)
     return _job(kernel, x, axes, shape, dtype, reduces=True, **more)
 

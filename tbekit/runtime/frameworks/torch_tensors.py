@@ -53,8 +53,7 @@ class TorchTensors(Framework):
                 "requires grad, but a kernel records no gradient; "
                 "give tensor.detach(), or call under torch.no_grad()"
             )
-        dtype = str(array.dtype).removeprefix("torch.")
-        return Description(tuple(array.shape), dtype, str(array.device))
+        return Description(tuple(array.shape), name_of(array.dtype), str(array.device))
 
     def readable(self, array: Any) -> Any:
         if array.is_contiguous() and not self.is_misaligned(array) and not array.is_neg():
@@ -100,6 +99,10 @@ class TorchTensors(Framework):
 
     def cast(self, array: Any, dtype: str) -> Any:
         return array.to(getattr(torch, dtype), memory_format=torch.contiguous_format)
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _allocation(spec: TensorSpec, first: TensorSpec, copies: bool) -> str:
