@@ -31,15 +31,17 @@ from tbekit.schedules.control import (
 # TVM's numbers for the fields of a DLTensor and of a tvm-ffi argument.
 _DATA, _SHAPE, _STRIDES, _RANK, _TYPE_CODE, _TYPE_BITS, _TYPE_LANES, _BYTE_OFFSET = range(1, 9)
 _DEVICE_ID, _DEVICE_TYPE, _ARGUMENT_KIND, _ARGUMENT_VALUE = 9, 10, 13, 15
-_INTEGER, _BARE_TENSOR, _TENSOR_OBJECT, _OBJECT_HEADER_BYTES = 1, 7, 70, 24
-_DEVICE_TYPES = {"llvm": 1, "cuda": 2}
+_INTEGER, BARE_TENSOR, _TENSOR_OBJECT, _OBJECT_HEADER_BYTES = 1, 7, 70, 24
+DEVICE_TYPES = {"llvm": 1, "cuda": 2}
 _ALIGNMENTS = {"llvm": 1, "cuda": 16}
+RUN = "__tvm_ffi_run"
+FFI_PARAMETERS = {"module": "handle", "args": "handle", "count": "int32", "result": "handle"}
 
 Require = Callable[..., None]  # refuses the call unless all its conditions hold
 
 
 def extern(name: str, *args: Any) -> None:
-    """Call a function of the launcher, and pass on its error. Numbers are passed as int64."""
+    """Call a C function of the binary, and pass on its error. Numbers are passed as int64."""
     typed = (tirx.const(arg, "int64") if isinstance(arg, int) else arg for arg in args)
     for _ in when(T.call_extern("int32", name, *typed) < 0):
         T.evaluate(tirx.call_intrin("int32", "tirx.tvm_throw_last_error"))
@@ -60,32 +62,29 @@ def function(name: str, parameters: Mapping[str, str], body: Callable[..., None]
     return builder.get()
 
 
-def entry_functions(call: Call) -> dict[str, Any]:
-    """`run`, and `run_bits` for frameworks that can pass bfloat16 only as uint16."""
-    names = {"__tvm_ffi_run": "bfloat16"}
-    if call.program.target == "llvm" and any(a.spec.dtype == "bfloat16" for a in call.arguments):
-        names["__tvm_ffi_run_bits"] = "uint16"
-    parameters = {"module": "handle", "args": "handle", "count": "int32", "result": "handle"}
-    return {
-        name: function(name, parameters, lambda _, args, count, __, d=d: _run(call, args, count, d))
-        for name, d in names.items()
-    }
-
-
-def _run(call: Call, args: Expr, count: Expr, bfloat16_as: str) -> None:
-    target, arguments, dimensions = call.program.target, call.arguments, call.dimensions
-    signature = ", ".join(f"{a.spec.dtype}{list(a.spec.shape)}" for a in arguments)
-
+def required(refusal: str) -> Require:
     def require(*conditions: Expr) -> None:
         for _ in when(tirx.Not(reduce(tirx.And, conditions))):
             extern("tbekit_refuse", tvm.ir.StringImm(refusal))
 
-    refusal = f"this {target} kernel takes contiguous, separate tensors on one device: {signature}"
+    return require
+
+
+def entry(call: Call) -> dict[str, Any]:
+    return {RUN: function(RUN, FFI_PARAMETERS, lambda _, args, count, __: _run(call, args, count))}
+
+
+def _run(call: Call, args: Expr, count: Expr) -> None:
+    target, arguments, dimensions = call.program.target, call.arguments, call.dimensions
+    signature = ", ".join(f"{a.spec.dtype}{list(a.spec.shape)}" for a in arguments)
+    require = required(
+        f"this {target} kernel takes contiguous, separate tensors on one device: {signature}"
+    )
     # A caller that gives the dimensions first may give its tensors in any shape.
     first = bind(count - len(arguments))
     require(tirx.Or(equal(first, 0), equal(first, len(dimensions))))
     tensors = [
-        _typed_tensor(args, first + place, argument.spec.dtype, bfloat16_as, require)
+        _typed_tensor(args, first + place, argument.spec.dtype, require)
         for place, argument in enumerate(arguments)
     ]
     slots = T.Bind(T.address_of(T.alloc_buffer((call.length,), "int64")[0]))
@@ -105,7 +104,7 @@ def _run(call: Call, args: Expr, count: Expr, bfloat16_as: str) -> None:
     for argument, tensor, device in zip(arguments, tensors, devices, strict=True):
         start, end = _checked_span(tensor, argument.spec, sizes, require)
         require(
-            equal(T.tvm_struct_get(tensor, 0, _DEVICE_TYPE, "int32"), _DEVICE_TYPES[target]),
+            equal(T.tvm_struct_get(tensor, 0, _DEVICE_TYPE, "int32"), DEVICE_TYPES[target]),
             equal(device, devices[0]),
             equal(start & (_ALIGNMENTS[target] - 1), 0),
             *(
@@ -120,13 +119,13 @@ def _run(call: Call, args: Expr, count: Expr, bfloat16_as: str) -> None:
         extern("tbekit_call", slots, devices[0].astype("int64"), call.choose_branches(slots))
 
 
-def _typed_tensor(args: Expr, place: Expr, name: str, bfloat16_as: str, require: Require) -> Expr:
+def _typed_tensor(args: Expr, place: Expr, name: str, require: Require) -> Expr:
     kind = bind(T.tvm_struct_get(args, place, _ARGUMENT_KIND, "int32"))
-    require(tirx.Or(equal(kind, _BARE_TENSOR), equal(kind, _TENSOR_OBJECT)))
+    require(tirx.Or(equal(kind, BARE_TENSOR), equal(kind, _TENSOR_OBJECT)))
     header = tirx.Select(equal(kind, _TENSOR_OBJECT), _OBJECT_HEADER_BYTES, 0)
     tensor = T.tvm_struct_get(args, place, _ARGUMENT_VALUE, "handle")
     tensor = T.Bind(T.handle_add_byte_offset(tensor, header))
-    dtype = tvm_ffi.dtype(bfloat16_as if name == "bfloat16" else name)
+    dtype = tvm_ffi.dtype(name)
     require(
         equal(T.tvm_struct_get(tensor, 0, _TYPE_CODE, "uint8"), dtype.type_code),
         equal(T.tvm_struct_get(tensor, 0, _TYPE_BITS, "uint8"), dtype.bits),

@@ -13,7 +13,8 @@ from tvm.tirx.script import builder as T
 
 from tbekit.build import toolchain
 from tbekit.build.calls import Call
-from tbekit.build.entry import entry_functions, extern, function
+from tbekit.build.entry import entry, extern, function
+from tbekit.build.numpy_entry import numpy_entry
 from tbekit.descriptors.sizes import ceil_div, most
 from tbekit.schedules.control import Expr, equal, typed, when
 from tbekit.schedules.cpu.function import task_function
@@ -34,7 +35,7 @@ class Lowered:
 
 def lower_program(call: Call) -> Lowered:
     steps, host = (_lower_llvm if call.program.target == "llvm" else _lower_cuda)(call)
-    return Lowered(call, steps, host | entry_functions(call))
+    return Lowered(call, steps, host | entry(call))
 
 
 def compile_program(lowered: Lowered) -> tuple[str, bytes]:
@@ -66,6 +67,7 @@ def _lower_llvm(call: Call) -> tuple[Functions, Functions]:
         "tbekit_tasks": function(
             "tbekit_tasks", {"call": "handle", **numbers, "private": "handle"}, run_tasks
         ),
+        **numpy_entry(call),
     }
 
 

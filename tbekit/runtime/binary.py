@@ -24,7 +24,7 @@ class Binding(NamedTuple):
     inputs: Specs
     outputs: Specs
     run: Call
-    run_bits: Call  # takes uint16 in place of bfloat16
+    run_numpy: Call  # takes NumPy's arrays by address, and trusts their dtypes
     taken: tuple[bool, ...]  # which arguments they take: not those that are always empty
 
 
@@ -36,8 +36,7 @@ class Binary:
         specs, on_gpu = inputs + outputs, target == "cuda"
         self._patterns = [(self.dimensions.pattern(spec.shape), spec.dtype) for spec in specs]
         self.taken = tuple(bool(spec.size) for spec in specs)
-        has_bits = not on_gpu and any(spec.dtype == "bfloat16" and spec.size for spec in specs)
-        names = "run", "run_bits" if has_bits else "run"
+        names = "run", "run" if on_gpu else "run_numpy"
         nbytes = sum(spec.nbytes for spec in specs)
         self._for_small, self._for_large = (
             tuple(library.function(name, release_gil=on_gpu or is_large) for name in names)
@@ -60,10 +59,10 @@ class Binary:
     def told(self, sizes: Sizes, inputs: Specs, outputs: Specs) -> Binding:
         """Given its dimensions as numbers, a binary takes any shape that has enough elements."""
         is_large = sum([spec.nbytes for spec in inputs + outputs]) > KEEP_GIL_BYTES
-        run, run_bits = self._for_large if is_large else self._for_small
+        run, run_numpy = self._for_large if is_large else self._for_small
         if sizes:
-            run, run_bits = partial(run, *sizes), partial(run_bits, *sizes)
-        return Binding(inputs, outputs, run, run_bits, self.taken)
+            run, run_numpy = partial(run, *sizes), partial(run_numpy, *sizes)
+        return Binding(inputs, outputs, run, run_numpy, self.taken)
 
     def for_shapes(self, shapes: Mapping[int, Shape], ori_shape: Shape | None) -> Binding:
         """For inputs of these shapes, by their numbers, or else an error that says why not."""

@@ -45,13 +45,15 @@ def _reshaped(binding: Binding, arrays: Sequence[Any]) -> list[Any]:
 
 
 def _run(binding: Binding, framework: Framework, arrays: Sequence[Any]) -> None:
-    tensors = [framework.export(array) for array in compress(arrays, binding.taken)]
+    arrays = list(compress(arrays, binding.taken))
+    tensors = [framework.export(array) for array in arrays]
     try:
-        (binding.run_bits if framework.bfloat16_as_bits else binding.run)(*tensors)
+        framework.entry(binding)(*tensors)
     except Exception:
         # The binary has one message for all that it refuses.
         specs = compress(binding.inputs + binding.outputs, binding.taken)
-        spans = [(t.data_ptr(), spec.nbytes) for t, spec in zip(tensors, specs, strict=True)]
+        starts = map(framework.data_address, arrays)
+        spans = [(start, spec.nbytes) for start, spec in zip(starts, specs, strict=True)]
         first_output = sum(binding.taken[: len(binding.inputs)])
         for place, (start, size) in enumerate(spans[first_output:], first_output):
             if any(start < other + n and other < start + size for other, n in spans[:place]):

@@ -12,7 +12,7 @@ from tbekit.errors import TbeError
 from tbekit.runtime.artifact import Artifact, Variant
 from tbekit.version import __version__
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 BINARY_SUFFIX, SOURCE_SUFFIX = ".so", ".txt"
 
 Record = dict[str, Any]

@@ -23,7 +23,6 @@ class Framework(ABC):
     """Complaints about an array are TbeErrors that leave out their subject: "is read-only"."""
 
     name: str
-    bfloat16_as_bits = False
     unsigned_total = "uint64"  # the type of a sum of unsigned integers
 
     @abstractmethod
@@ -45,8 +44,15 @@ class Framework(ABC):
         return False
 
     def export(self, array: Any) -> Any:
-        """What the binary is given for `array`: a tensor that has `data_ptr()`."""
+        """What the binary is given for `array`, which the caller keeps alive."""
         return array
+
+    def entry(self, binding: Binding) -> Call:
+        """The entry point that takes what `export` gives."""
+        return binding.run
+
+    def data_address(self, array: Any) -> int:
+        return int(self.export(array).data_ptr())
 
     def launching(self, like: Any) -> AbstractContextManager[Any]:
         """Selects the device and stream of a call."""

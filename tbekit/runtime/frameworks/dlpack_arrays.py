@@ -11,6 +11,7 @@ from tbekit.runtime.frameworks import numpy_arrays
 from tbekit.runtime.frameworks.base import Description, Framework, check_contiguous
 
 _CPU = tvm_ffi.DLDeviceType.kDLCPU
+_VERSIONED = (1, 0)  # only this form of the protocol can export a read-only array
 
 
 class DLPackArrays(Framework):
@@ -46,7 +47,7 @@ class DLPackArrays(Framework):
         try:
             return tvm_ffi.from_dlpack(array)
         except BufferError:
-            return tvm_ffi.from_dlpack(array.__dlpack__(max_version=numpy_arrays.DLPACK_VERSION))
+            return tvm_ffi.from_dlpack(array.__dlpack__(max_version=_VERSIONED))
 
     def finish(self, result: Any, like: Any) -> Any:
         if hasattr(like, "__array_namespace__") and _on_cpu(like):

@@ -16,14 +16,13 @@ from tbekit.runtime.frameworks.short_path import Dialect, Parameter, write_call
 CACHE_LINE = 64
 # NumPy aligns to 16 bytes, so vector stores straddle cache lines. Aligning costs about 1.5 us.
 ALIGN_FROM_BYTES = 256 * 1024
-# Only this version of DLPack can export a read-only array.
-DLPACK_VERSION = (1, 0)
-BITS = np.dtype(np.uint16)
+# A binary skips an object header of 16 bytes. Free-threaded Python has a longer one.
+_MORE_HEADER = object.__basicsize__ - 16
+_ADDRESS = f"id({{}}) + {_MORE_HEADER}" if _MORE_HEADER else "id({})"
 
 
 class NumPyArrays(Framework):
     name = "NumPy"
-    bfloat16_as_bits = True
 
     def describe(self, array: Any) -> Description:
         if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
@@ -45,17 +44,21 @@ class NumPyArrays(Framework):
         return _allocator(spec)(spec.shape, numpy_dtype(spec.dtype))
 
     def export(self, array: Any) -> Any:
-        if _name(array.dtype) == "bfloat16":
-            array = array.view(BITS)
-        return from_dlpack(array.__dlpack__(max_version=DLPACK_VERSION))
+        return id(array) + _MORE_HEADER
+
+    def entry(self, binding: Binding) -> Call:
+        return binding.run_numpy
+
+    def data_address(self, array: Any) -> int:
+        return int(array.ctypes.data)
 
     def short_path(
         self, source: Binding | Binary, array_type: type, checked: Call, copies: bool
     ) -> Call | None:
         if array_type is not np.ndarray:
             return None
-        parameters = [_parameter(spec.dtype, copies) for spec in source.inputs]
-        parameters += [_parameter(spec.dtype, copies=False) for spec in source.outputs]
+        parameters = [_COPIED if copies else _IN_PLACE] * len(source.inputs)
+        parameters += [_IN_PLACE] * len(source.outputs)
         return write_call(_DIALECT, source, parameters, checked)
 
     def traits(self, array: Any) -> Hashable:
@@ -71,16 +74,6 @@ class NumPyArrays(Framework):
 
     def cast(self, array: Any, dtype: str) -> Any:
         return np.asarray(array, numpy_dtype(dtype), order="C")
-
-
-@functools.cache
-def _parameter(dtype: str, copies: bool) -> Parameter:
-    is_plain, export = "type({a}) is ndarray", "{a}"
-    if dtype == "bfloat16":
-        is_plain, export = is_plain + " and {a}.dtype == dtype{i}", "{a}.view(bits)"
-    if copies:
-        export += " if {a}.flags.carray else export(readable({a}))"
-    return Parameter(is_plain, export, "extra{i}(shape{i}, dtype{i})")
 
 
 @functools.cache
@@ -111,13 +104,17 @@ def _allocator(spec: TensorSpec) -> Callable[..., np.ndarray]:
 
 FRAMEWORK = NumPyArrays()
 _DIALECT = Dialect(
-    {
-        "ndarray": np.ndarray,
-        "bits": BITS,
-        "export": FRAMEWORK.export,
-        "readable": FRAMEWORK.readable,
-    },
+    {"ndarray": np.ndarray, "readable": FRAMEWORK.readable},
     numpy_dtype,
     extra=_allocator,
-    takes_bits=True,
+    is_numpy=True,
+)
+_IN_PLACE = Parameter(
+    "type({a}) is ndarray and {a}.dtype == dtype{i}",
+    _ADDRESS.format("{a}"),
+    "extra{i}(shape{i}, dtype{i})",
+)
+# The variable keeps the copy alive.
+_COPIED = _IN_PLACE._replace(
+    export=_ADDRESS.format("{a} if {a}.flags.c_contiguous else ({a} := readable({a}))")
 )

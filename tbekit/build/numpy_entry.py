@@ -1,0 +1,65 @@
+"""The entry point for NumPy arrays, which DLPack would take longer to describe than to reduce."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tvm_ffi
+from tvm import tirx
+from tvm.tirx.script import builder as T
+
+from tbekit.build.calls import Call
+from tbekit.build.entry import (
+    BARE_TENSOR,
+    DEVICE_TYPES,
+    FFI_PARAMETERS,
+    RUN,
+    extern,
+    function,
+    required,
+)
+from tbekit.schedules.control import Expr, bind, equal, loop, typed, view
+
+_NAME = "__tvm_ffi_run_numpy"
+# Where NumPy's C ABI keeps these, in 8-byte words, after an object header of two.
+_DATA, _RANK, _SHAPE, _FLAGS = 2, 3, 4, 8
+_C_CONTIGUOUS, _WRITEABLE = 0x1, 0x400
+_ARGUMENT_WORDS = 2  # of a tvm-ffi argument: its kind, then its value
+
+
+def numpy_entry(call: Call) -> dict[str, Any]:
+    """As `run`, with the address of each array object. Only the caller can check their dtypes."""
+    return {_NAME: function(_NAME, FFI_PARAMETERS, lambda *given: _forward(call, *given))}
+
+
+def _forward(call: Call, module: Expr, args: Expr, count: Expr, result: Expr) -> None:
+    require = required("this kernel takes contiguous NumPy arrays, and writable outputs")
+    given, first = view(args, "int64"), bind(count.astype("int64") - len(call.arguments))
+    require(tirx.Or(equal(first, 0), equal(first, len(call.dimensions))))
+    words = _ARGUMENT_WORDS * (len(call.dimensions) + len(call.arguments))
+    passed = T.alloc_buffer((max(words, 1),), "int64")
+    for word in loop(first * _ARGUMENT_WORDS):
+        T.buffer_store(passed, given[word], [word])
+    for place, argument in enumerate(call.arguments):
+        word = bind((first + place) * _ARGUMENT_WORDS)
+        fields = T.Bind(tirx.reinterpret("handle", given[word + 1]))
+        flags = _C_CONTIGUOUS | _WRITEABLE * argument.is_output
+        require(equal(view(fields, "int32")[2 * _FLAGS] & flags, flags))
+        _write(passed, word, [BARE_TENSOR, _dl_tensor(fields, argument.spec.dtype)])
+    extern(RUN, module, T.address_of(passed[0]), count, result)
+
+
+def _dl_tensor(fields: Expr, name: str) -> Expr:
+    """The address of a DLTensor for the array, with neither strides nor an offset."""
+    dtype, words = tvm_ffi.dtype(name), view(fields, "int64")
+    packed_dtype = dtype.type_code | dtype.bits << 8 | dtype.lanes << 16
+    rank = view(fields, "int32")[2 * _RANK].astype("int64")
+    rank_and_dtype = rank + typed(packed_dtype << 32, "int64")
+    content = [words[_DATA], DEVICE_TYPES["llvm"], rank_and_dtype, words[_SHAPE], 0, 0]
+    tensor = T.alloc_buffer((len(content),), "int64")
+    _write(tensor, 0, content)
+    return tirx.reinterpret("int64", T.address_of(tensor[0]))
+
+
+def _write(buffer: Any, first: Any, words: Sequence[Any]) -> None:
+    for place, word in enumerate(words):
+        T.buffer_store(buffer, typed(word, "int64"), [first + place])
