@@ -8,7 +8,18 @@ from typing import Any
 
 from tbekit.descriptors.dtypes import itemsize
 from tbekit.descriptors.sizes import ceil_div, is_fixed, most
-from tbekit.schedules.control import Expr, Int, digits, extent_of, known, loop, run_time
+from tbekit.schedules.control import (
+    Expr,
+    Int,
+    Variable,
+    digits,
+    extent_of,
+    known,
+    loop,
+    run_time,
+    typed,
+    when,
+)
 from tbekit.schedules.cpu.arithmetic import VectorArithmetic
 from tbekit.schedules.cpu.memory import Array
 from tbekit.schedules.cpu.packs import Pack, Pattern
@@ -16,7 +27,7 @@ from tbekit.schedules.cpu.plan import LONG_BODY
 from tbekit.schedules.cpu.stops import Stop, stretches
 from tbekit.schedules.cpu.tile import Cell, Moves, Tile
 from tbekit.schedules.cpu.totals import Totals
-from tbekit.schedules.folding import Fold, RunningTotal, State
+from tbekit.schedules.folding import MOST_FLOAT32_UPDATES, Fold, RunningTotal, State
 from tbekit.schedules.nodes import Node, cost
 from tbekit.schedules.problem import Sweep
 
@@ -52,16 +63,39 @@ class _SweepEmitter:
         outer = [problem.axes[axis] for axis in nest.outer_reduced]
         uneven = any(axis.last_extent or not is_fixed(axis.extent) for axis in outer)
         self._revisits = len(outer) > 1 or uneven or self._across < nest.outer_steps
-        folds = (Fold(self._arithmetic, problem, r, self._updates()) for r in sweep.reductions)
-        self._totals = [
-            Totals(f, nest, tile.processor, tile.allocate, self._revisits) for f in folds
-        ]
+        self._results = [self._new_totals(r, self._updates()) for r in sweep.reductions]
+        self._totals = list(map(self._updated_by_visits, self._results))
 
     def emit(self) -> list[Totals]:
+        pairs = zip(self._totals, self._results, strict=True)
+        recent = [(narrow, wide) for narrow, wide in pairs if narrow is not wide]
+        visits = Variable(typed(0, "int32"))
+
+        def drain() -> None:
+            for narrow, wide in recent:
+                narrow.drain_into(wide)
+            visits.set(typed(0, "int32"))
+
         for stretch in self._outer_stretches():
+            for _ in when(bool(recent) and visits.get() >= MOST_FLOAT32_UPDATES):
+                drain()
             for cell in self._tile.cells():
                 self._along_lanes(cell, stretch)
-        return self._totals
+            visits.set(visits.get() + 1)
+        drain()
+        return self._results
+
+    def _new_totals(self, reduction: Node, updates: int) -> Totals:
+        fold, tile = Fold(self._arithmetic, self._problem, reduction, updates), self._tile
+        return Totals(fold, self._nest, tile.processor, tile.allocate, self._revisits)
+
+    def _updated_by_visits(self, totals: Totals) -> Totals:
+        """Widening costs as much as a small tree, so a few visits share a float32 total first."""
+        fold, one_tree = totals.fold, most(self._nest.packs_along_lanes) <= self._along
+        widens = fold.total_types != fold.result_types
+        if widens and one_tree and is_fixed(self._nest.packs_along_lanes):
+            return self._new_totals(fold.reduction, MOST_FLOAT32_UPDATES)
+        return totals
 
     def _updates(self) -> int:
         """The most roundings that a running total adds."""

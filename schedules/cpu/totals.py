@@ -10,7 +10,7 @@ from tbekit.schedules.cpu.memory import Array
 from tbekit.schedules.cpu.plan import Nest
 from tbekit.schedules.cpu.processors import Processor
 from tbekit.schedules.cpu.shuffles import reduced_across
-from tbekit.schedules.folding import Fold, State
+from tbekit.schedules.folding import Fold, RunningTotal, State
 
 
 class Totals:
@@ -26,10 +26,18 @@ class Totals:
     ) -> None:
         self.fold, self._nest, self._processor, self._revisited = fold, nest, processor, revisited
         self._types = fold.total_types if revisited else fold.result_types
-        cells = nest.plan.tile * nest.cells_per_group
-        self._arrays = [allocate(t, cells * nest.width * nest.plan.lanes) for t in self._types]
-        for vector in loop(run_time(cells * nest.width) if revisited else 0):
+        self._vectors = nest.plan.tile * nest.cells_per_group * nest.width
+        self._arrays = [allocate(t, self._vectors * nest.plan.lanes) for t in self._types]
+        for vector in loop(run_time(self._vectors) if revisited else 0):
             self.write(0, vector, fold.identity(self._types))
+
+    def drain_into(self, wide: "Totals") -> None:
+        """Add these totals to wider ones, and start again."""
+        for vector in loop(run_time(self._vectors)):
+            total = RunningTotal(wide.fold, wide.read(0, vector))
+            total.add([self.read(0, vector)])
+            wide.write(0, vector, total.state())
+            self.write(0, vector, self.fold.identity(self._types))
 
     def read(self, cell: Int, point: int) -> State:
         if not self._revisited:
