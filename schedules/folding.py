@@ -30,8 +30,8 @@ class Fold:
         self.term_types = [source.dtype for source in reduction.args]
         self.result_types = [result.dtype for result in self._combiner.results]
         long_sum = self._combiner.kind == "add" and updates > MOST_FLOAT32_UPDATES
-        widened = long_sum and self.result_types == ["float32"]
-        self.total_types = ["float64"] if widened else self.result_types
+        self.widens = long_sum and self.result_types == ["float32"]
+        self.total_types = ["float64"] if self.widens else self.result_types
         self._earlier = _earlier_tests(problem, reduction)
         self._position, self._position_stride = _selected_position(problem, reduction)
 
@@ -43,6 +43,12 @@ class Fold:
         """The same reduction on vectors of another length."""
         other = copy.copy(self)
         other._arithmetic = arithmetic
+        return other
+
+    def unwidened(self) -> "Fold":
+        """The same reduction, for a total that takes few updates."""
+        other = copy.copy(self)
+        other.widens, other.total_types = False, self.result_types
         return other
 
     def identity(self, dtypes: Sequence[str]) -> State:
@@ -124,17 +130,21 @@ class RunningTotal:
     """A total in registers. One that is updated inside a loop needs a `start`."""
 
     def __init__(self, fold: Fold, start: State | None) -> None:
-        self._fold = fold
+        self.fold = fold
         self._total = StateVariable(start) if start else None
 
     def state(self) -> State:
         return self._total.get() if self._total else ()
 
+    def restart(self) -> None:
+        if self._total:
+            self._total.set(self.fold.identity(self.fold.total_types))
+
     def add(
         self, terms: Sequence[State], come_later: bool = True, apart: int | None = None
     ) -> None:
         """Add terms that are in row order among themselves."""
-        fold = self._fold
+        fold = self.fold
         more = fold.converted(fold.of_terms(terms, apart), fold.total_types)
         if self._total:
             self._total.set(fold.combine(self.state(), more, fold.total_types, ordered=come_later))

@@ -11,6 +11,7 @@ from tbekit.schedules.arithmetic import WRAPPING, Arithmetic, balanced
 from tbekit.schedules.control import Expr, keep, run_time, typed
 from tbekit.schedules.cpu import functions
 from tbekit.schedules.cpu.processors import Processor
+from tbekit.schedules.cpu.shuffles import joined, pick
 from tbekit.schedules.tensors import dtype_of
 
 _INTRINSICS = {
@@ -45,8 +46,10 @@ def element_type(value: Expr) -> str:
 
 
 class VectorArithmetic(Arithmetic):
-    def __init__(self, processor: Processor, lanes: int) -> None:
-        self.processor, self.lanes = processor, lanes
+    """With `fused_sums`, trees of float additions run on the multipliers."""
+
+    def __init__(self, processor: Processor, lanes: int, fused_sums: bool = False) -> None:
+        self.processor, self.lanes, self._fused_sums = processor, lanes, fused_sums
 
     def vector_type(self, dtype: str) -> str:
         return dtype if self.lanes == 1 else f"{dtype}x{self.lanes}"
@@ -100,6 +103,22 @@ class VectorArithmetic(Arithmetic):
             return self.cast(self.reinterpret(bits, "float16"), "float32")
         return functions.float16_from_bits(self, bits)
 
+    def from_bfloat16_pairs(self, bits: Expr) -> Expr:
+        """The even lanes by a shift, then the odd ones by a mask."""
+        half = VectorArithmetic(self.processor, self.lanes // 2)
+        pairs = half.reinterpret(bits, "uint32")
+        even = half.with_constant("shift_left", pairs, 16)
+        odd = half.with_constant("bit_and", pairs, 0xFFFF0000)
+        wide = self.reinterpret(joined([even, odd], self.lanes), "float32")
+        return self.intrinsic("arithmetic.fence", wide)
+
+    def to_bfloat16_pairs(self, value: Expr) -> Expr:
+        half = VectorArithmetic(self.processor, self.lanes // 2)
+        sides = (pick([value], range(first, first + half.lanes)) for first in (0, half.lanes))
+        even, odd = (functions.bfloat16_rounded(half, side) for side in sides)
+        low = half.with_constant("shift_right", even, 16)
+        return self.reinterpret(low | half.with_constant("bit_and", odd, 0xFFFF0000), "uint16")
+
     def _eight_bfloat16(self, bits: Expr) -> Expr:
         """Both halves of a vector load the same 16 bytes, so that one shuffle widens them."""
         as_bytes = VectorArithmetic(self.processor, 32)
@@ -110,7 +129,8 @@ class VectorArithmetic(Arithmetic):
 
     def to_half(self, value: Expr, dtype: str) -> Expr:
         if dtype == "bfloat16":
-            return functions.bfloat16_bits(self, value)
+            rounded = functions.bfloat16_rounded(self, value)
+            return self.cast(self.with_constant("shift_right", rounded, 16), "uint16")
         if self.processor.converts_float16:
             return self.as_bits(self.cast(value, "float16"))
         return functions.float16_bits(self, value)
@@ -126,9 +146,13 @@ class VectorArithmetic(Arithmetic):
         return self.intrinsic(_INTRINSICS[op], *args)
 
     def combined(self, op: str, dtype: str, values: Sequence[Expr]) -> Expr:
-        """x86's max and min may drop a NaN, so NaNs are looked for apart, two at a time."""
+        if is_float(dtype) and op == "add" and self._fused_sums:
+            # a * 1 + b has the bits of a + b. The fence keeps LLVM from noticing.
+            one = self.intrinsic("arithmetic.fence", self.constant(1, dtype))
+            return balanced(lambda a, b: self.intrinsic("fma", a, one, b), values)
         if self.processor.family != "x86_64" or not is_float(dtype) or op in ("add", "mul"):
             return super().combined(op, dtype, values)
+        # x86's max and min may drop a NaN, so NaNs are looked for apart, two at a time.
         if len(values) > 8:  # more would not stay in registers for the search
             halves = values[:8], values[8:]
             return self.combined(op, dtype, [self.combined(op, dtype, half) for half in halves])

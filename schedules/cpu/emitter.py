@@ -1,37 +1,37 @@
 """The loop nest that takes a tile through every sweep over its elements."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from tbekit.descriptors.dtypes import itemsize
-from tbekit.descriptors.sizes import ceil_div, is_fixed, most
+from tbekit.descriptors.sizes import ceil_div, is_fixed, most, power_of_two_below
 from tbekit.schedules.control import (
     Expr,
     Int,
-    Variable,
     digits,
     extent_of,
     known,
     loop,
     run_time,
-    typed,
-    when,
 )
 from tbekit.schedules.cpu.arithmetic import VectorArithmetic
 from tbekit.schedules.cpu.memory import Array
-from tbekit.schedules.cpu.packs import Pack, Pattern
+from tbekit.schedules.cpu.packs import IN_STEP, Pack, Pattern
 from tbekit.schedules.cpu.plan import LONG_BODY
+from tbekit.schedules.cpu.stages import Stages, drain_total, drain_totals, narrow_total
 from tbekit.schedules.cpu.stops import Stop, stretches
 from tbekit.schedules.cpu.tile import Cell, Moves, Tile
 from tbekit.schedules.cpu.totals import Totals
-from tbekit.schedules.folding import MOST_FLOAT32_UPDATES, Fold, RunningTotal, State
+from tbekit.schedules.folding import Fold, RunningTotal, State
 from tbekit.schedules.nodes import Node, cost
 from tbekit.schedules.problem import Sweep
 
 Stretch = Sequence[tuple[Int, Moves]]  # positions on the outer reduced axes, each with its number
+Terms = dict[tuple[Totals, int], list[State]]  # for each point of the kept block
 
 
 def emit_tile(tile: Tile) -> None:
@@ -50,6 +50,7 @@ class _Visit:
     pack: Pack
     stop: Stop
     slot: Int  # its number among the packs of the tile
+    nth: int  # its number among the stops of a run
 
 
 class _SweepEmitter:
@@ -57,45 +58,38 @@ class _SweepEmitter:
         self._tile, self._sweep, self._stash = tile, sweep, stash
         self._nest = nest = tile.nest
         self._problem, self._plan = problem, plan = nest.problem, nest.plan
-        self._arithmetic = VectorArithmetic(tile.processor, plan.lanes)
-        self._pattern = Pattern(problem, plan.lane_axis, plan.lanes, nest.block, plan.interleaved)
+        self._arithmetic = VectorArithmetic(
+            tile.processor, plan.lanes, tile.processor.fuses and nest.converts_for_sum(sweep)
+        )
+        self._pattern = Pattern(
+            problem, plan.lane_axis, plan.lanes, nest.block, plan.interleaved, plan.paired
+        )
         self._along, self._across = nest.unrolling(sweep)
         outer = [problem.axes[axis] for axis in nest.outer_reduced]
         uneven = any(axis.last_extent or not is_fixed(axis.extent) for axis in outer)
         self._revisits = len(outer) > 1 or uneven or self._across < nest.outer_steps
-        self._results = [self._new_totals(r, self._updates()) for r in sweep.reductions]
-        self._totals = list(map(self._updated_by_visits, self._results))
+        folds = (Fold(self._arithmetic, problem, r, self._updates()) for r in sweep.reductions)
+        self._results = list(map(self._new_totals, folds))
+        # A visit that makes several trees has a float32 total of its own, in registers.
+        one_tree = is_fixed(nest.packs_along_lanes) and nest.packs_along_lanes <= self._along
+        self._totals = [
+            self._new_totals(each.fold.unwidened()) if each.fold.widens and one_tree else each
+            for each in self._results
+        ]
 
     def emit(self) -> list[Totals]:
         pairs = zip(self._totals, self._results, strict=True)
-        recent = [(narrow, wide) for narrow, wide in pairs if narrow is not wide]
-        visits = Variable(typed(0, "int32"))
-
-        def drain() -> None:
-            for narrow, wide in recent:
-                narrow.drain_into(wide)
-            visits.set(typed(0, "int32"))
-
+        stages = Stages([partial(drain_totals, *pair) for pair in pairs if pair[0] is not pair[1]])
         for stretch in self._outer_stretches():
-            for _ in when(bool(recent) and visits.get() >= MOST_FLOAT32_UPDATES):
-                drain()
+            stages.make_room()
             for cell in self._tile.cells():
                 self._along_lanes(cell, stretch)
-            visits.set(visits.get() + 1)
-        drain()
+        stages.drain()
         return self._results
 
-    def _new_totals(self, reduction: Node, updates: int) -> Totals:
-        fold, tile = Fold(self._arithmetic, self._problem, reduction, updates), self._tile
+    def _new_totals(self, fold: Fold) -> Totals:
+        tile = self._tile
         return Totals(fold, self._nest, tile.processor, tile.allocate, self._revisits)
-
-    def _updated_by_visits(self, totals: Totals) -> Totals:
-        """Widening costs as much as a small tree, so a few visits share a float32 total first."""
-        fold, one_tree = totals.fold, most(self._nest.packs_along_lanes) <= self._along
-        widens = fold.total_types != fold.result_types
-        if widens and one_tree and is_fixed(self._nest.packs_along_lanes):
-            return self._new_totals(fold.reduction, MOST_FLOAT32_UPDATES)
-        return totals
 
     def _updates(self) -> int:
         """The most roundings that a running total adds."""
@@ -146,25 +140,47 @@ class _SweepEmitter:
         inputs = {node: self._tile.row_value(node, cell, self._pattern) for node in wanted}
         streams = 1 if nest.outer_reduced else plan.streams
         apart = self._terms_apart()
+        recent = {
+            key: narrow_total(total.fold) for key, total in running.items() if total.fold.widens
+        }
+        stages = Stages([partial(drain_total, recent[key], running[key]) for key in recent])
         for stops in stretches(extent, plan.lanes, self._along, streams, longest):
+            stages.make_room()
             visits = [
-                self._visit(cell, *outer, stop, inputs) for outer in stretch for stop in stops
+                self._visit(cell, *outer, stop, inputs, nth)
+                for outer in stretch
+                for nth, stop in enumerate(stops)
             ]
-            for node in nest.computed(self._sweep):
-                if cost(node) >= LONG_BODY:
-                    Pack.compute_together([visit.pack for visit in visits], node)
-            terms: dict[tuple[Totals, int], list[State]] = {key: [] for key in running}
-            for nth, visit in enumerate(visits):
-                self._take(visit, terms)
-                self._prefetch(visit.pack, nth % len(stops))
-            for key, total in running.items():
+            terms = self._terms(visits)
+            for key, total in (running | recent).items():
                 if apart and len(stops) > 1 and stops[-1].is_moved_back:
                     total.add(terms[key][:-1], apart=apart)
                     total.add(terms[key][-1:])
                 else:
                     total.add(terms[key], apart=apart)
+        stages.drain()
         for (totals, point), total in running.items():
             totals.write(cell.index, point, total.state())
+
+    def _terms(self, visits: Sequence[_Visit]) -> Terms:
+        """Do the sweep's work on these packs. Sums are added up as they come, or would spill."""
+        in_step = IN_STEP // (1 + self._plan.paired)
+        plain = all(reduction.attr.kind in ("add", "mul") for reduction in self._sweep.reductions)
+        if plain and len(visits) > max(1, in_step // len(self._pattern.vectors)):
+            middle = power_of_two_below(len(visits) - 1)
+            first, second = (
+                {key: key[0].fold.of_terms(terms) for key, terms in self._terms(part).items()}
+                for part in (visits[:middle], visits[middle:])
+            )
+            return {key: [first[key], second[key]] for key in first}
+        for node in self._nest.computed(self._sweep):
+            if cost(node) >= LONG_BODY:
+                Pack.compute_together([visit.pack for visit in visits], node, in_step)
+        terms: Terms = defaultdict(list)
+        for visit in visits:
+            self._take(visit, terms)
+            self._prefetch(visit.pack, visit.nth)
+        return terms
 
     def _terms_apart(self) -> int | None:
         """The steps between the terms of a tree, if it finds a position along one axis."""
@@ -176,7 +192,13 @@ class _SweepEmitter:
         return 1 if nest.outer_reduced else None
 
     def _visit(
-        self, cell: Cell, step: Int, moves: Moves, stop: Stop, inputs: Mapping[Node, list[Expr]]
+        self,
+        cell: Cell,
+        step: Int,
+        moves: Moves,
+        stop: Stop,
+        inputs: Mapping[Node, list[Expr]],
+        nth: int,
     ) -> _Visit:
         nest, plan = self._nest, self._plan
         at = self._tile.at({**moves, plan.lane_axis: stop.start, nest.group_axis: cell.row})
@@ -184,7 +206,7 @@ class _SweepEmitter:
         slot = (step * cells + cell.index) * run_time(nest.packs_along_lanes)
         given = partial(self._given, inputs, slot + stop.step)
         pack = Pack(self._arithmetic, self._tile.arrays, self._pattern, at, given)
-        return _Visit(pack, stop, slot + stop.step)
+        return _Visit(pack, stop, slot + stop.step, nth)
 
     def _given(
         self, inputs: Mapping[Node, list[Expr]], slot: Int, node: Node, vector: int
@@ -198,7 +220,7 @@ class _SweepEmitter:
     def _in_stash(self, slot: Int, vector: int) -> Int:
         return (slot * len(self._pattern.vectors) + vector) * self._plan.lanes
 
-    def _take(self, visit: _Visit, terms: Mapping[tuple[Totals, int], list[State]]) -> None:
+    def _take(self, visit: _Visit, terms: Terms) -> None:
         """Do the sweep's work on one pack."""
         plan, pack = self._plan, visit.pack
         places = self._pattern.offsets(self._tile.row_place)

@@ -170,17 +170,17 @@ def erf(v: "VectorArithmetic", x: Expr, dtype: str) -> Expr:
     return v.intrinsic("copysign", _select(tirx.Or(value > one, size >= limit), one, value), x)
 
 
-def _rounded_shift(v: "VectorArithmetic", bits: Expr, dropped: int) -> Expr:
-    """bits >> dropped, rounded to nearest even."""
+def _rounded(v: "VectorArithmetic", bits: Expr, dropped: int) -> Expr:
+    """Bits that are rounded to nearest even once the last `dropped` are cut off."""
     odd = v.with_constant("bit_and", v.with_constant("shift_right", bits, dropped), 1)
-    biased = tirx.Add(v.with_constant("add", bits, (1 << dropped - 1) - 1), odd)
-    return v.with_constant("shift_right", biased, dropped)
+    return keep(tirx.Add(v.with_constant("add", bits, (1 << dropped - 1) - 1), odd))
 
 
-def bfloat16_bits(v: "VectorArithmetic", x: Expr) -> Expr:
+def bfloat16_rounded(v: "VectorArithmetic", x: Expr) -> Expr:
+    """A uint32 whose upper half is x as a bfloat16."""
     # Rounding would carry some NaNs into zero or infinity.
     quiet = _select(tirx.EQ(x, x), x, v.constant(math.nan, "float32"))
-    return v.cast(_rounded_shift(v, v.as_bits(quiet), 16), "uint16")
+    return _rounded(v, v.as_bits(quiet), 16)
 
 
 def float16_from_bits(v: "VectorArithmetic", bits: Expr) -> Expr:
@@ -195,7 +195,8 @@ def float16_from_bits(v: "VectorArithmetic", bits: Expr) -> Expr:
 
 def float16_bits(v: "VectorArithmetic", x: Expr) -> Expr:
     size = v.intrinsic("fabs", x)
-    normal = _rounded_shift(v, v.with_constant("sub", v.as_bits(size), 112 << 23), 13)
+    rebiased = v.with_constant("sub", v.as_bits(size), 112 << 23)
+    normal = v.with_constant("shift_right", _rounded(v, rebiased, 13), 13)
     # Beside 0.5, float32 has the spacing of float16's subnormals, so the addition rounds.
     subnormal = v.with_constant("bit_and", v.as_bits(v.with_constant("add", size, 0.5)), 0x7FF)
     value = _select(

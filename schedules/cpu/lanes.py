@@ -13,6 +13,7 @@ from tbekit.schedules.nodes import Access, cost, with_strides
 from tbekit.schedules.problem import Axis, Problem
 
 _MOST_INVARIANT_BLOCK = 32
+_PAIRED_VECTORS = 16  # shorter rows lose more on their last vector, and in joining their lanes
 
 
 def widest_type(problem: Problem) -> int:
@@ -34,6 +35,26 @@ def best_layout(problem: Problem, processor: Processor, rules: CpuRules) -> Nest
     layouts = [nest for order in orders for nest in _layouts(order, processor, rules)]
     layouts.sort(key=lambda nest: instructions(nest.typical))
     return layouts[min(rules.layout_rank, len(layouts) - 1)]
+
+
+def paired(nest: Nest, processor: Processor) -> Nest:
+    """bfloat16 widens without shuffles if even and odd elements go to different registers."""
+    problem, plan = nest.problem, nest.plan
+    loads = {load.attr.buffer.dtype for load in problem.full_loads if load.dtype == "float32"}
+    contiguous = all(
+        access.address.strides[-1] in (0, 1) and not access.guards for access in problem.accesses
+    )
+    reductions = [reduction for sweep in problem.sweeps for reduction in sweep.reductions]
+    plain = bool(reductions) and all(reduction.attr.kind for reduction in reductions)
+    fills = 4 * plan.lanes == processor.vector_bytes
+    if nest.block or loads != {"bfloat16"} or not (contiguous and plain and fills):
+        return nest
+    vectors = typical(problem.axes[-1].shortest) // plan.lanes
+    if plan.strategy == "rows":
+        wide = nest.changed(paired=True, lanes=2 * plan.lanes, terms=plan.terms // 2)
+        return wide if vectors >= _PAIRED_VECTORS else nest
+    wide = nest.changed(paired=True, lanes=2 * plan.lanes, group=2 * plan.lanes)
+    return wide if vectors >= _PAIRED_VECTORS // 2 and len(problem.sweeps) == 1 else nest
 
 
 def _invariant_layout(problem: Problem, processor: Processor, rules: CpuRules) -> Nest:

@@ -10,7 +10,14 @@ from tvm.tirx.script import builder as T
 from tbekit.descriptors.dtypes import itemsize
 from tbekit.descriptors.sizes import constant_part, power_of_two_below, typical
 from tbekit.schedules.control import Expr, Int, keep, run_time, typed
-from tbekit.schedules.cpu.shuffles import SEGMENT_BYTES, joined, pick, transposed
+from tbekit.schedules.cpu.shuffles import (
+    SEGMENT_BYTES,
+    evens_first,
+    in_order,
+    joined,
+    pick,
+    transposed,
+)
 
 Offsets = Sequence[Sequence[Any]]  # for each vector, for each lane
 
@@ -49,6 +56,8 @@ class Array:
     def _gather(self, base: Int, offsets: Offsets) -> list[Expr]:
         lanes, stride = len(offsets[0]), _lane_stride(offsets)
         starts = [vector[0] for vector in offsets]
+        if all(map(is_paired, offsets)):
+            return [pick([self.read(base + start, lanes)], evens_first(lanes)) for start in starts]
         if stride is None:
             return [
                 joined([self.read(base + run_time(o), 1) for o in vector], lanes)
@@ -80,6 +89,8 @@ class Array:
         pieces: dict[int, tuple[int, Expr]] = {}
         if stride == 1:
             pieces = {start: (lanes, value) for start, value in by_start.items()}
+        elif all(map(is_paired, offsets)):
+            pieces = {start: (lanes, in_order(value, lanes)) for start, value in by_start.items()}
         elif not stride:
             for vector, value in zip(offsets, values, strict=True):
                 pieces |= {offset: (1, pick([value], [lane])) for lane, offset in enumerate(vector)}
@@ -109,6 +120,11 @@ class Array:
         side = power_of_two_below(min(len(run), lanes, SEGMENT_BYTES // self.itemsize))
         for first in run[::side]:
             yield min(first, run.stop - side), side
+
+
+def is_paired(offsets: Sequence[Any]) -> bool:
+    """Whether a vector covers a run of memory, with the even elements in its first half."""
+    return len(offsets) > 2 and [o - offsets[0] for o in offsets] == evens_first(len(offsets))
 
 
 def _neighbourhoods(offsets: Offsets) -> dict[Any, dict[int, list[Any]]]:

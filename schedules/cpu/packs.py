@@ -22,8 +22,8 @@ from tbekit.schedules.control import (
     when,
 )
 from tbekit.schedules.cpu.arithmetic import VectorArithmetic
-from tbekit.schedules.cpu.memory import Array, Offsets
-from tbekit.schedules.cpu.shuffles import joined, pick
+from tbekit.schedules.cpu.memory import Array, Offsets, is_paired
+from tbekit.schedules.cpu.shuffles import evens_first, joined, pick
 from tbekit.schedules.nodes import Access, Affine, Buffer, Node
 from tbekit.schedules.problem import Problem, Store
 
@@ -35,7 +35,8 @@ class Pattern:
     """The place of every lane of a pack, measured from its first.
 
     Each vector runs along `axis` at one point of the block. If `interleaved`, the vectors follow
-    memory instead, and their lanes cycle through the block.
+    memory instead, and their lanes cycle through the block. If `paired`, a vector has the even
+    positions of its stretch, then the odd ones.
     """
 
     def __init__(
@@ -44,13 +45,15 @@ class Pattern:
         axis: int | None,
         lanes: int,
         block: Sequence[int],
-        interleaved: bool,
+        interleaved: bool = False,
+        paired: bool = False,
     ) -> None:
         every = range(len(problem.axes))
         ranges = [range(problem.axes[a].extent if a in block else 1) for a in every]
         self.points: list[Point] = list(product(*ranges))
+        order = evens_first(lanes) if paired else range(lanes)
         self.vectors = [
-            [tuple(p + lane * (a == axis) for a, p in enumerate(point)) for lane in range(lanes)]
+            [tuple(p + lane * (a == axis) for a, p in enumerate(point)) for lane in order]
             for point in self.points
         ]
         if interleaved:
@@ -97,6 +100,9 @@ class Pack:
         if node.op != "load":
             return None
         access = node.attr
+        if (start := self._bfloat16_pairs(access, vector, node)) is not None:
+            bits = self._arrays[access.buffer].read(start, self._arithmetic.lanes)
+            return self._arithmetic.from_bfloat16_pairs(bits)
         if access.guards:
             stored = self._guarded_load(access, vector)
         else:
@@ -106,8 +112,16 @@ class Pack:
         as_bits = node.dtype == "uint16"
         return stored if as_bits else self._arithmetic.decode(stored, access.buffer.dtype)
 
+    def _bfloat16_pairs(self, access: Access, vector: int, value: Node) -> Int | None:
+        """Where a vector starts, if it can change to or from bfloat16 without a shuffle."""
+        offsets = self._pattern.offsets(access.address)[vector]
+        converts = (access.buffer.dtype, value.dtype) == ("bfloat16", "float32")
+        if not converts or access.guards or not is_paired(offsets):
+            return None
+        return self._place(access)[0] + run_time(offsets[0])
+
     @staticmethod
-    def compute_together(packs: Sequence["Pack"], node: Node) -> None:
+    def compute_together(packs: Sequence["Pack"], node: Node, most: int) -> None:
         """Compute a function of one argument on several vectors in step.
 
         Its instructions depend on one another, so one vector at a time would leave units idle.
@@ -116,7 +130,7 @@ class Pack:
         every = [values for pack in packs for values in pack.vectors]
         lanes = arithmetic.lanes
         while every:
-            count = power_of_two_below(min(len(every), IN_STEP)) if lanes > 1 else 1
+            count = power_of_two_below(min(len(every), most)) if lanes > 1 else 1
             some, every = every[:count], every[count:]
             argument = joined([values[node.args[0]] for values in some], count * lanes)
             wide = VectorArithmetic(arithmetic.processor, count * lanes)
@@ -128,6 +142,12 @@ class Pack:
     def store(self, store: Store) -> None:
         access = store.access
         stored = [values[store.value] for values in self.vectors]
+        starts = [self._bfloat16_pairs(access, v, store.value) for v in range(len(stored))]
+        if all(start is not None for start in starts):
+            for start, value in zip(starts, stored, strict=True):
+                bits = self._arithmetic.to_bfloat16_pairs(value)
+                self._arrays[access.buffer].write(start, self._arithmetic.lanes, bits)
+            return
         if store.value.dtype != "uint16":
             stored = [self._arithmetic.encode(value, access.buffer.dtype) for value in stored]
         array, (base, offsets) = self._arrays[access.buffer], self._place(access)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from tbekit.descriptors.dtypes import itemsize
+from tbekit.descriptors.dtypes import is_float, itemsize
 from tbekit.descriptors.sizes import Flag, both, ceil_div, divisor, is_fixed, most, typical
 from tbekit.schedules.nodes import Node, cost
 from tbekit.schedules.problem import Problem, Sweep
@@ -22,6 +22,7 @@ class CpuPlan:
     lane_axis: int  # the axes inside it form a block, which is unrolled
     lanes: int
     interleaved: bool = False  # vectors follow memory through the block instead of transposing it
+    paired: bool = False  # a vector fills two registers: with the even positions, and the odd
     group: int = 1  # rows whose results fill one vector
     tile: Any = 1  # groups that go through each sweep together, as one task
     terms: int = 8  # vectors that are combined in a tree before each update of a total
@@ -158,6 +159,15 @@ class Nest:
     def work(self, sweep: Sweep) -> int:
         """Roughly the instructions that a sweep spends on each vector."""
         return sum(map(cost, self.computed(sweep))) + len(sweep.roots)
+
+    def converts_for_sum(self, sweep: Sweep) -> bool:
+        """Whether a sweep converts floats and multiplies none. On AMD, the adders also convert."""
+        values = [value for value in self.computed(sweep) if is_float(value.dtype)]
+        converts = any(
+            value.op == "cast" or (value.op == "load" and value.attr.buffer.dtype == "float16")
+            for value in values
+        )
+        return converts and all(value.op != "mul" and cost(value) == 1 for value in values)
 
     def unrolling(self, sweep: Sweep) -> tuple[int, int]:
         """How many steps one tree spans: along the lane axis, and along the outer reduced axis."""

@@ -23,7 +23,7 @@ from tbekit.descriptors.sizes import (
     within,
 )
 from tbekit.schedules.axes import cut_axis, halve_axis
-from tbekit.schedules.cpu.lanes import best_layout, instructions, widest_type
+from tbekit.schedules.cpu.lanes import best_layout, instructions, paired, widest_type
 from tbekit.schedules.cpu.plan import Nest
 from tbekit.schedules.cpu.processors import PROCESSORS, Processor
 from tbekit.schedules.cpu.rules import MOST_BLOCK, MOST_SPLITS, MOST_TREE_TERMS, CpuRules
@@ -80,7 +80,7 @@ def _narrowed(problem: Problem) -> Problem:
 def _nest(problem: Problem, processor: Processor, rules: CpuRules) -> Nest:
     if rules.batch_invariant and len(problem.sweeps) > 1:
         rules = replace(rules, terms=8)  # or the tree would depend on what is stashed
-    nest = best_layout(problem, processor, rules)
+    nest = paired(best_layout(problem, processor, rules), processor)
     nest = nest.changed(tile=_tile(nest, rules))
     least_stash = nest.stashed_bytes * nest.cells_per_group * nest.cell_elements
     bounded = most(least_stash) <= rules.stash_bytes

@@ -62,7 +62,8 @@ def _quick_attempts(
         for axis in reduced:  # so that positions fit int32
             large = large.where(axis, high=_MOST_INT32)
     nest = planner(large.problem)
-    lanes, along_rows = nest.plan.lanes, nest.plan.strategy == "rows"
+    along_rows = nest.plan.strategy == "rows"
+    lanes = nest.plan.lanes // (1 + (along_rows and nest.plan.paired))  # short rows are not paired
     inner = max(whole.open_axes(range(len(problem.axes))), default=0)
     open_lanes = not is_fixed(nest.problem.axes[nest.plan.lane_axis].extent)
     # A split takes several steps for each sweep, so rare scenarios get one only if it is short.

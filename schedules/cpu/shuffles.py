@@ -22,6 +22,15 @@ def joined(pieces: Sequence[Expr], lanes: int) -> Expr:
     return pieces[0] if len(pieces) == 1 else pick(pieces, range(lanes))
 
 
+def evens_first(lanes: int) -> list[int]:
+    return [*range(0, lanes, 2), *range(1, lanes, 2)]
+
+
+def in_order(value: Expr, lanes: int) -> Expr:
+    """Undoes `evens_first`."""
+    return pick([value], list(map(evens_first(lanes).index, range(lanes))))
+
+
 def _zips(lanes: int, unit: int, span: int) -> list[list[int]]:
     """Alternate `unit` lanes of two vectors within each `span`: the low halves, then the high."""
     return [

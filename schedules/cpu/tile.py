@@ -50,7 +50,7 @@ class Tile:
         self._first_group = bind(tile * self._groups)
         if nest.groups % plan.tile:
             self._groups = minimum(self._groups, run_time(nest.groups) - self._first_group)
-        self._pattern = Pattern(problem, nest.group_axis, plan.group, nest.kept_block, False)
+        self._pattern = Pattern(problem, nest.group_axis, plan.group, nest.kept_block)
         self._saved: dict[Node, Array] = {}  # each as [group][point of the kept block][row]
         strides, stride = [0] * len(problem.axes), plan.group
         for axis in reversed(nest.kept_block):

@@ -1,6 +1,7 @@
 """The running totals of one reduction, for all the cells of a tile."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from tbekit.descriptors.dtypes import itemsize
@@ -9,8 +10,8 @@ from tbekit.schedules.cpu.arithmetic import VectorArithmetic
 from tbekit.schedules.cpu.memory import Array
 from tbekit.schedules.cpu.plan import Nest
 from tbekit.schedules.cpu.processors import Processor
-from tbekit.schedules.cpu.shuffles import reduced_across
-from tbekit.schedules.folding import Fold, RunningTotal, State
+from tbekit.schedules.cpu.shuffles import in_order, reduced_across
+from tbekit.schedules.folding import Fold, State
 
 
 class Totals:
@@ -28,18 +29,14 @@ class Totals:
         self._types = fold.total_types if revisited else fold.result_types
         self._vectors = nest.plan.tile * nest.cells_per_group * nest.width
         self._arrays = [allocate(t, self._vectors * nest.plan.lanes) for t in self._types]
-        for vector in loop(run_time(self._vectors) if revisited else 0):
+        for vector in self.vectors() if revisited else ():
             self.write(0, vector, fold.identity(self._types))
 
-    def drain_into(self, wide: "Totals") -> None:
-        """Add these totals to wider ones, and start again."""
-        for vector in loop(run_time(self._vectors)):
-            total = RunningTotal(wide.fold, wide.read(0, vector))
-            total.add([self.read(0, vector)])
-            wide.write(0, vector, total.state())
-            self.write(0, vector, self.fold.identity(self._types))
+    def vectors(self) -> Iterator[Int]:
+        """Each one's number, which `read` and `write` take as a point of cell 0."""
+        return loop(run_time(self._vectors))
 
-    def read(self, cell: Int, point: int) -> State:
+    def read(self, cell: Int, point: Int) -> State:
         if not self._revisited:
             return self.fold.identity(self.fold.total_types)
         return tuple(a.read(self._start(cell, point), self._nest.plan.lanes) for a in self._arrays)
@@ -59,7 +56,8 @@ class Totals:
             states = zip(*(array.gather(start, offsets) for array in self._arrays), strict=True)
             cells.append([fold.converted(state, fold.result_types) for state in states])
         if nest.plan.strategy == "columns":
-            return cells[0]
+            ordered = partial(in_order, lanes=lanes)
+            return [tuple(map(ordered, s)) if nest.plan.paired else s for s in cells[0]]
 
         def combine(a: State, b: State) -> State:
             narrower = VectorArithmetic(self._processor, a[0].ty.dtype.lanes)

@@ -1,0 +1,42 @@
+"""Float32 totals in front of float64 ones, since widening a sum costs as much as a small tree."""
+
+from collections.abc import Callable, Sequence
+
+from tbekit.schedules.control import Variable, typed, when
+from tbekit.schedules.cpu.totals import Totals
+from tbekit.schedules.folding import MOST_FLOAT32_UPDATES, Fold, RunningTotal
+
+
+class Stages:
+    """Counts the updates of some float32 totals. A drain empties one into its wide total."""
+
+    def __init__(self, drains: Sequence[Callable[[], None]]) -> None:
+        self._drains, self._updates = drains, Variable(typed(0, "int32"))
+
+    def make_room(self) -> None:
+        """Comes before each update."""
+        for _ in when(bool(self._drains) and self._updates.get() >= MOST_FLOAT32_UPDATES):
+            self.drain()
+            self._updates.set(typed(0, "int32"))
+        self._updates.set(self._updates.get() + 1)
+
+    def drain(self) -> None:
+        for drain in self._drains:
+            drain()
+
+
+def narrow_total(wide: Fold) -> RunningTotal:
+    return RunningTotal(wide.unwidened(), wide.identity(wide.result_types))
+
+
+def drain_total(narrow: RunningTotal, wide: RunningTotal) -> None:
+    wide.add([narrow.state()])
+    narrow.restart()
+
+
+def drain_totals(narrow: Totals, wide: Totals) -> None:
+    for vector in narrow.vectors():
+        total = RunningTotal(wide.fold, wide.read(0, vector))
+        total.add([narrow.read(0, vector)])
+        wide.write(0, vector, total.state())
+        narrow.write(0, vector, narrow.fold.identity(narrow.fold.total_types))
