@@ -43,6 +43,12 @@ class TaskFunction:
     private_bytes: Any  # that each thread must supply
 
 
+def _on_stack(dtype: str, nbytes: int) -> Array:
+    """TVM aligns a stack array to 16 bytes at most, unless its type asks for more."""
+    lines = T.alloc_buffer((max(1, nbytes // 64),), "uint8x64")
+    return Array(view(T.Bind(T.address_of(lines[0])), dtype), dtype)
+
+
 class _WorkingArrays:
     def __init__(self, private: Expr) -> None:
         self._private = private
@@ -52,7 +58,7 @@ class _WorkingArrays:
         nbytes = round_up(size * itemsize(dtype), 64)
         if self._stack_bytes + most(nbytes) <= _MOST_STACK_BYTES:
             self._stack_bytes += most(nbytes)
-            return Array(T.alloc_buffer((most(size),), dtype, align=64), dtype)
+            return _on_stack(dtype, most(nbytes))
         offset = typed(run_time(self.private_bytes), "int64")
         start = T.Bind(T.handle_add_byte_offset(self._private, offset))
         self.private_bytes += nbytes
@@ -72,6 +78,8 @@ def task_function(name: str, step: Step, processor: Processor) -> TaskFunction:
             for buffer, pointer in pointers.items()
         }
         with T.attr(0, "pragma_import_llvm", tvm.ir.StringImm(WRAPPING_FUNCTIONS)):
+            # LLVM aligns spilled registers only in a frame that has an aligned array in use.
+            _on_stack("uint8", 64).prefetch(0)
             for task in loop(count if nest.tasks != 1 else 1):
                 number = bind(first + task) if nest.tasks != 1 else 0
                 emit_tile(Tile(nest, processor, arrays, working.allocate, number))
