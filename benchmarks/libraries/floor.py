@@ -13,6 +13,7 @@ import numpy as np
 
 from benchmarks.cases import Case
 from benchmarks.libraries import Calls, Library
+from tbekit.runtime.frameworks.numpy_results import REUSE_FROM_BYTES, allocator
 
 # Above this many bytes, one thread is never the faster.
 ONE_THREAD_BYTES = 2**20
@@ -53,6 +54,8 @@ class Floor(Library):
 
     def _loop(self, size: int, threads: bool, streams: bool) -> Callable[[Any], Any]:
         move, empty, byte = self.module.move, np.empty, np.dtype(np.uint8)
+        if size >= REUSE_FROM_BYTES:  # or tbekit, which takes no page faults there, would beat it
+            empty = allocator(size)
         return lambda x: move(x, empty(size, byte), threads, streams)
 
     def _launch(self, case: Case, depth: int, threads: int, resident: int) -> Callable[[Any], Any]:

@@ -163,3 +163,28 @@ def test_cupy_views_and_stream(kernel):
         assert out.tolist() == [0] * 4
         graph.launch(stream)
         assert out.tolist() == SUMS.tolist()
+
+
+@pytest.mark.only("llvm")
+def test_copied_input_lives_through_the_call(target):
+    """So large that its memory is unmapped as soon as it is dropped."""
+    kernel = target.kernel(call("reduce_sum_d", tensor((4096, 2304), "float32"), {}, [1]))
+    x = np.broadcast_to(np.float32(1), (4096, 2304))
+    assert all((kernel(x) == 2304).all() for _ in range(3))
+
+
+@pytest.mark.only("llvm")
+def test_large_result_is_reused_only_after_its_last_view(target):
+    kernel = target.kernel(call("softmax_v2", tensor((2**20, 8), "float32"), {}, 1))
+    even, peaked = np.zeros((2, 2**20, 8), np.float32)
+    peaked[:, 0] = 200
+    first = kernel(even)
+    address = first.ctypes.data
+    holders = [first[5:].T, memoryview(first), np.from_dlpack(first)]
+    del first
+    while holders:
+        assert kernel(peaked).ctypes.data != address
+        assert (np.asarray(holders.pop(0)) == 0.125).all()
+    again = kernel(peaked)
+    assert again.ctypes.data == address and again.flags.writeable
+    assert (again == peaked / 200).all()

@@ -1,21 +1,18 @@
 """NumPy arrays and scalars."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
-from tvm_ffi import from_dlpack
 
 from tbekit.descriptors.tensors import TensorSpec
 from tbekit.errors import TbeError
 from tbekit.runtime.binary import Binary, Binding, Call
 from tbekit.runtime.frameworks.base import Description, Framework, check_contiguous, dense_order
+from tbekit.runtime.frameworks.numpy_results import allocator
 from tbekit.runtime.frameworks.short_path import Dialect, Parameter, write_call
 
-CACHE_LINE = 64
-# NumPy aligns to 16 bytes, so vector stores straddle cache lines. Aligning costs about 1.5 us.
-ALIGN_FROM_BYTES = 256 * 1024
 # A binary skips an object header of 16 bytes. Free-threaded Python has a longer one.
 _MORE_HEADER = object.__basicsize__ - 16
 _ADDRESS = f"id({{}}) + {_MORE_HEADER}" if _MORE_HEADER else "id({})"
@@ -41,7 +38,7 @@ class NumPyArrays(Framework):
         check_contiguous(array.flags.c_contiguous)
 
     def empty(self, spec: TensorSpec, like: Any) -> Any:
-        return _allocator(spec)(spec.shape, numpy_dtype(spec.dtype))
+        return allocator(spec.nbytes)(spec.shape, numpy_dtype(spec.dtype))
 
     def export(self, array: Any) -> Any:
         return id(array) + _MORE_HEADER
@@ -90,23 +87,11 @@ def _name(dtype: np.dtype) -> str:
     return dtype.name  # NumPy takes microseconds to work it out
 
 
-def _allocator(spec: TensorSpec) -> Callable[..., np.ndarray]:
-    if spec.nbytes < ALIGN_FROM_BYTES:
-        return np.empty
-    padded = spec.nbytes + CACHE_LINE
-
-    def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        storage = np.empty(padded, np.uint8)
-        return np.ndarray(shape, dtype, storage, -from_dlpack(storage).data_ptr() % CACHE_LINE)
-
-    return aligned_empty
-
-
 FRAMEWORK = NumPyArrays()
 _DIALECT = Dialect(
     {"ndarray": np.ndarray, "readable": FRAMEWORK.readable},
     numpy_dtype,
-    extra=_allocator,
+    extra=lambda spec: allocator(spec.nbytes),
     is_numpy=True,
 )
 _IN_PLACE = Parameter(
