@@ -93,10 +93,11 @@ class Fold:
     def _of_numbered(self, terms: Sequence[State], place: int, apart: int) -> State:
         """Take each term's number through the tree in place of its position.
 
-        Numbers are constants, and as narrow as the values that choose among them.
+        Numbers are constants, and as wide as the values that choose among them.
         """
         arithmetic, dtype = self._arithmetic, self.term_types[place]
-        narrow = f"int{8 * min(map(itemsize, self.term_types))}"
+        choosing = [*self.term_types[:place], *self.term_types[place + 1 :]] or [dtype]
+        narrow = f"int{8 * min(map(itemsize, choosing))}"
         numbered = [
             (*term[:place], arithmetic.constant(number, narrow), *term[place + 1 :])
             for number, term in enumerate(terms)

@@ -82,6 +82,14 @@ class VectorArithmetic(Arithmetic):
     def intrinsic(self, name: str, *args: Expr) -> Expr:
         return keep(T.call_llvm_pure_intrin(dtype_of(args[0]), f"llvm.{name}", *args))
 
+    def fenced(self, value: Expr) -> Expr:
+        """The same value, which LLVM cannot trace back if it has 32 or 64 bits."""
+        dtype = element_type(value)
+        if itemsize(dtype) < 4:
+            return value
+        as_float = self.reinterpret(value, f"float{8 * itemsize(dtype)}")
+        return self.reinterpret(self.intrinsic("arithmetic.fence", as_float), dtype)
+
     def with_constant(self, op: str, value: Expr, number: Any) -> Expr:
         dtype = element_type(value)
         return self.apply(op, dtype, (value, self.constant(number, dtype)))
@@ -91,7 +99,7 @@ class VectorArithmetic(Arithmetic):
 
     def from_half(self, bits: Expr, dtype: str) -> Expr:
         # Without the fence, LLVM moves selects to before the conversion, where they cost more.
-        return self.intrinsic("arithmetic.fence", self._widened(bits, dtype))
+        return self.fenced(self._widened(bits, dtype))
 
     def _widened(self, bits: Expr, dtype: str) -> Expr:
         if dtype == "bfloat16":
@@ -109,8 +117,7 @@ class VectorArithmetic(Arithmetic):
         pairs = half.reinterpret(bits, "uint32")
         even = half.with_constant("shift_left", pairs, 16)
         odd = half.with_constant("bit_and", pairs, 0xFFFF0000)
-        wide = self.reinterpret(joined([even, odd], self.lanes), "float32")
-        return self.intrinsic("arithmetic.fence", wide)
+        return self.fenced(self.reinterpret(joined([even, odd], self.lanes), "float32"))
 
     def to_bfloat16_pairs(self, value: Expr) -> Expr:
         half = VectorArithmetic(self.processor, self.lanes // 2)
@@ -148,7 +155,7 @@ class VectorArithmetic(Arithmetic):
     def combined(self, op: str, dtype: str, values: Sequence[Expr]) -> Expr:
         if is_float(dtype) and op == "add" and self._fused_sums:
             # a * 1 + b has the bits of a + b. The fence keeps LLVM from noticing.
-            one = self.intrinsic("arithmetic.fence", self.constant(1, dtype))
+            one = self.fenced(self.constant(1, dtype))
             return balanced(lambda a, b: self.intrinsic("fma", a, one, b), values)
         if self.processor.family != "x86_64" or not is_float(dtype) or op in ("add", "mul"):
             return super().combined(op, dtype, values)

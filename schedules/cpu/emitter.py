@@ -163,10 +163,11 @@ class _SweepEmitter:
             totals.write(cell.index, point, total.state())
 
     def _terms(self, visits: Sequence[_Visit]) -> Terms:
-        """Do the sweep's work on these packs. Sums are added up as they come, or would spill."""
+        """Do the sweep's work on these packs. Terms are combined as they come, or would spill."""
         in_step = IN_STEP // (1 + self._plan.paired)
-        plain = all(reduction.attr.kind in ("add", "mul") for reduction in self._sweep.reductions)
-        if plain and len(visits) > max(1, in_step // len(self._pattern.vectors)):
+        kinds = {reduction.attr.kind for reduction in self._sweep.reductions}
+        together = in_step if kinds <= {"add", "mul"} else 2 * in_step
+        if None not in kinds and len(visits) > max(1, together // len(self._pattern.vectors)):
             middle = power_of_two_below(len(visits) - 1)
             first, second = (
                 {key: key[0].fold.of_terms(terms) for key, terms in self._terms(part).items()}

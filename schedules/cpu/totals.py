@@ -43,6 +43,9 @@ class Totals:
 
     def write(self, cell: Int, point: Int, state: State) -> None:
         for array, value in zip(self._arrays, self.fold.converted(state, self._types), strict=True):
+            if self._revisited and self.fold.reduction.attr.kind not in ("add", "mul"):
+                # Or LLVM stores only the lanes that change, which takes 12 cycles on AMD.
+                value = VectorArithmetic(self._processor, self._nest.plan.lanes).fenced(value)
             array.write(self._start(cell, point), self._nest.plan.lanes, value)
 
     def results(self, group: Int) -> list[State]:
