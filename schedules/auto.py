@@ -40,5 +40,5 @@ def auto_schedule(
 def _prepared(problem: Problem) -> Problem:
     problem = rewrites.compare_bytes_once(rewrites.mark_shifted_exponentials(problem))
     if any(node.op == "padded" for node in problem.nodes):  # the 5HD branch
-        problem = blocked.mask_padding(problem)
+        problem = blocked.trim_padding(simplify_axes(blocked.mask_padding(problem)))
     return rewrites.cheapen_smooth_values(simplify_axes(problem))

@@ -14,8 +14,9 @@ from tvm import te, tirx
 from tbekit.descriptors.layouts import Layout
 from tbekit.descriptors.sizes import is_fixed, most, possibly
 from tbekit.schedules import nodes
+from tbekit.schedules.axes import simplify_axes
 from tbekit.schedules.nodes import Affine, Bound, Node, node
-from tbekit.schedules.problem import Problem
+from tbekit.schedules.problem import Axis, Problem
 from tbekit.schedules.tensors import expression_of, extent_from, row_major_strides, shape_of
 
 _STORED, _FROM_PLAIN, _TO_PLAIN = "stored_blocked", "plain_as_blocked", "blocked_as_plain"
@@ -131,6 +132,40 @@ def mask_padding(problem: Problem) -> Problem:
             bounds = [bound for bound in bounds if bound.position.moves_along(problem.kept)]
         values.append(_where(problem, bounds, store.value, 0))
     return problem.with_values(values).rewritten(lambda n: n.args[0] if n.op == "padded" else n)
+
+
+def trim_padding(problem: Problem) -> Problem:
+    """End an outer reduced axis where its padding starts, so that its terms need no mask."""
+    reductions = [value for value in problem.nodes if value.op == "reduce"]
+    if not reductions or len(problem.row_stores) < len(problem.stores):
+        return problem
+    for test in (value for value in problem.nodes if value.op == "lt"):
+        position, limit = test.args
+        if (position.op, limit.op) != ("index", "const") or position.attr.offset != 0:
+            continue
+        for axis in problem.reduced:
+            alone = position.attr.strides == tuple(int(a == axis) for a in range(len(problem.axes)))
+            outer = axis + 1 < len(problem.axes) and is_fixed(problem.axes[axis].extent)
+            shortens = outer and 0 < limit.attr < problem.axes[axis].extent
+            if alone and shortens and all(_is_masked(each, test) for each in reductions):
+                axes = [*problem.axes]
+                axes[axis] = Axis(limit.attr, reduced=True)
+                return simplify_axes(_passing(replace(problem, axes=tuple(axes)), test))
+    return problem
+
+
+def _is_masked(reduction: Node, test: Node) -> bool:
+    pairs = zip(reduction.args, reduction.attr.identities, strict=True)
+    return all(
+        term.op == "select"
+        and term.args[0] is test
+        and term.args[2] is nodes.const(identity, term.dtype)
+        for term, identity in pairs
+    )
+
+
+def _passing(problem: Problem, test: Node) -> Problem:
+    return problem.rewritten(lambda n: n.args[1] if n.op == "select" and n.args[0] is test else n)
 
 
 def _bounds_under(roots: Sequence[Node], enter: Any) -> list[Bound]:
