@@ -52,7 +52,9 @@ def log_softmax_v2_compute(
         # The maximum's own 1 stays out of the sum, or a dominant entry's result would round to 0.
         others = total(lambda v: tirx.Select(v >= like(v, 0), like(v, 0), te.exp(v)))
         ties = total(lambda v: (v >= like(v, 0)).astype("int64"))
-        log_total = elementwise(lambda t, n: _log1p(t + (n.astype(dtype_of(t)) - like(t, 1))), others, ties)
+        log_total = elementwise(
+            lambda t, n: _log1p(t + (n.astype(dtype_of(t)) - like(t, 1))), others, ties
+        )
     return converted(elementwise(lambda v, log: v - log, shifted, log_total), dtype)
 
 

@@ -1,4 +1,4 @@
-"""Kernels for other processors than this one, run through a small C driver."""
+"""Kernels for other processors than this one, run through a small C driver or in Bochs."""
 
 import functools
 import platform
@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import tbekit
+from harness import bochs
 from harness.calls import blocked, case, each_call, tensor
 from harness.generators import random_call, random_dynamic_call
 from harness.memory import junk_like
@@ -23,12 +24,10 @@ from tbekit.runtime.hardware import processor_archs
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="cross-builds from x86-64")
 
 # By architecture: the C compiler, and the emulator. Nehalem has SSE4 and no AVX.
-# QEMU has no AVX-512, so that runs only on a processor that has it.
-# Everywhere else, its plans and vector lengths run on AVX2's instructions.
 TOOLS = {
     "aarch64": ("aarch64-linux-gnu-gcc", ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]),
     "x86-64-v2": ("cc", ["qemu-x86_64", "-cpu", "Nehalem"]),
-    "x86-64-v4": ("cc", []),
+    "x86-64-v4": ("cc", [] if "x86-64-v4" in processor_archs() else ["bochs"]),
 }
 DLPACK_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
 
@@ -43,9 +42,7 @@ def driver(compiler, folder):
     return program
 
 
-def run_with_driver(command, kernel, inputs):
-    outputs = [junk_like(np.empty(s.shape, Element(s.dtype).dtype)) for s in kernel.outputs]
-    arrays = [*inputs, *outputs]
+def run_with_driver(command, arrays):
     tensors = [
         " ".join(map(str, (DLPACK_CODES[a.dtype.name.rstrip("123468")], a.itemsize * 8, *a.shape)))
         for a in arrays
@@ -53,10 +50,7 @@ def run_with_driver(command, kernel, inputs):
     data = b"".join(array.tobytes() for array in arrays)
     data = subprocess.run([*command, *tensors], input=data, stdout=subprocess.PIPE, check=True)
     pieces = np.split(np.frombuffer(data.stdout, np.uint8), np.cumsum([a.nbytes for a in arrays]))
-    results = [
-        piece.view(a.dtype).reshape(a.shape) for piece, a in zip(pieces, arrays, strict=False)
-    ]
-    return results[len(inputs) :]
+    return [piece.view(a.dtype).reshape(a.shape) for piece, a in zip(pieces, arrays, strict=False)]
 
 
 @pytest.fixture(params=TOOLS)
@@ -66,15 +60,22 @@ def check(request, tmp_path, session_kernels):
     if missing := [tool for tool in (compiler, *emulator[:1]) if not shutil.which(tool)]:
         pytest.skip(f"needs {' and '.join(missing)}")
 
+    def run(arrays):
+        [library] = tmp_path.glob("*.so")
+        if emulator != ["bochs"]:
+            return run_with_driver([*emulator, driver(compiler, session_kernels), library], arrays)
+        if bochs.misreads(library):
+            pytest.skip("Bochs 2.7 gets one of its mask shifts wrong")
+        return bochs.run(library, arrays, tmp_path)[0]
+
     def check(call):
         with tbekit.build_config(arch=arch, kernel_dir=tmp_path), noting(call, arch):
             kernel = call.entry_point(*call.args, **call.kwargs)
-            if not emulator and arch not in processor_archs():
-                pytest.skip("compiled, not run")
-            command = [*emulator, driver(compiler, session_kernels), *tmp_path.glob("*.so")]
             for hard in (False, True):
                 inputs = reference.sample_inputs(kernel, request.config.option.seed, hard)
-                reference.compare(kernel.call, inputs, run_with_driver(command, kernel, inputs))
+                outputs = [np.empty(s.shape, Element(s.dtype).dtype) for s in kernel.outputs]
+                after = run([*inputs, *map(junk_like, outputs)])
+                reference.compare(kernel.call, inputs, after[len(inputs) :])
 
     return check
 
@@ -96,6 +97,10 @@ def check(request, tmp_path, session_kernels):
         case("log_softmax_v2", tensor((301, 10), "bfloat16"), 1),
         case("softmax_v2", tensor((67, 101), "uint8", scale=0.05, zero_point=3), 1),
         case("reduce_log_sum_exp_d", tensor((67, 101), "float64"), 1),
+        case("softmax_v2", tensor((19, 197), "bfloat16"), 1),
+        case("reduce_sum_d", tensor((203, 301), "bfloat16"), 0),
+        case("reduce_sum_d", tensor((3, 9001), "float16"), 1),
+        case("arg_min_d", tensor((41, 67), "float64"), 0),
         case("reduce_mean_d", blocked("NC1HWC0", (2, 19, 5, 7), "NCHW"), [1, 4]),
     ]
 )

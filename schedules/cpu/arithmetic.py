@@ -94,6 +94,18 @@ class VectorArithmetic(Arithmetic):
         dtype = element_type(value)
         return self.apply(op, dtype, (value, self.constant(number, dtype)))
 
+    def scaled(self, value: Expr, power: Expr) -> Expr:
+        """value * 2**power by AVX-512's vscalef, on whole registers."""
+        size = itemsize(element_type(value))
+        register = VectorArithmetic(self.processor, 64 // size)
+        name = f"x86.avx512.mask.scalef.{'ps' if size == 4 else 'pd'}.512"
+        every_lane, usual_rounding = tirx.const(-1, f"int{register.lanes}"), tirx.const(4, "int32")
+        pieces = []
+        for first in range(0, self.lanes, register.lanes):
+            a, b = (pick([each], range(first, first + register.lanes)) for each in (value, power))
+            pieces.append(register.intrinsic(name, a, b, a, every_lane, usual_rounding))
+        return joined(pieces, self.lanes)
+
     def wrapping(self, op: str, dtype: str, a: Expr, b: Expr) -> Expr:
         return T.call_pure_extern(self.vector_type(dtype), f"{op}_{dtype}x{self.lanes}", a, b)
 

@@ -20,7 +20,7 @@ from tbekit.schedules.control import (
 )
 from tbekit.schedules.cpu.arithmetic import VectorArithmetic
 from tbekit.schedules.cpu.memory import Array
-from tbekit.schedules.cpu.packs import IN_STEP, Pack, Pattern
+from tbekit.schedules.cpu.packs import Pack, Pattern
 from tbekit.schedules.cpu.plan import LONG_BODY
 from tbekit.schedules.cpu.stages import Stages, drain_total, drain_totals, narrow_total
 from tbekit.schedules.cpu.stops import Stop, stretches
@@ -164,7 +164,7 @@ class _SweepEmitter:
 
     def _terms(self, visits: Sequence[_Visit]) -> Terms:
         """Do the sweep's work on these packs. Terms are combined as they come, or would spill."""
-        in_step = IN_STEP // (1 + self._plan.paired)
+        in_step = self._tile.processor.in_step // (1 + self._plan.paired)
         kinds = {reduction.attr.kind for reduction in self._sweep.reductions}
         together = in_step if kinds <= {"add", "mul"} else 2 * in_step
         if None not in kinds and len(visits) > max(1, together // len(self._pattern.vectors)):

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import TYPE_CHECKING
 
 from tvm import tirx
 
+from tbekit.descriptors.dtypes import itemsize
 from tbekit.schedules.control import Expr, keep
 
 if TYPE_CHECKING:
@@ -39,6 +41,20 @@ _EXP_FOR_HALVES = (
     0.167874977,
     0.0415138155,
 )  # relative error 3e-6, a hundredth of float16's rounding
+_EXP_FLOAT64 = (
+    1.0,
+    1.0,
+    0.5000000000000011,
+    0.16666666666666413,
+    0.04166666666653012,
+    0.00833333333349446,
+    0.0013888888943639221,
+    0.00019841269506619736,
+    2.4801493090095842e-05,
+    2.755758631427307e-06,
+    2.7630251325843686e-07,
+    2.50000856656125e-08,
+)  # relative error 4e-18
 _FORMATS = {
     "float32": _Format("int32", 23, 127, (0.693359375, -2.1219444005e-4), _EXP_FLOAT32, 5),
     "float64": _Format(
@@ -46,7 +62,7 @@ _FORMATS = {
         52,
         1023,
         (0.693147180369123816490, 1.90821492927058770002e-10),
-        tuple(1 / math.factorial(power) for power in range(14)),
+        _EXP_FLOAT64,
         11,
     ),
 }
@@ -61,14 +77,19 @@ _ERF_NEAR = (
     7.85385829e-5,
 )
 _ERF_FAR = (-1.84960578, -2.63894549, -0.843365174, -0.0405677009, 8.46293338e-3, -9.27841585e-4)
+_LONGEST_CHAIN = 9  # terms; a longer polynomial waits on itself, so it is cut in two chains
 _HEADROOM = 64  # binades by which exp's power of two is raised to stay a normal number
 
 
 def _polynomial(v: "VectorArithmetic", x: Expr, coefficients: Sequence[float], dtype: str) -> Expr:
-    total = v.constant(coefficients[-1], dtype)
-    for coefficient in coefficients[-2::-1]:
-        total = v.intrinsic("fmuladd", total, x, v.constant(coefficient, dtype))
-    return total
+    def horner(at: Expr, terms: Sequence[Expr]) -> Expr:
+        return reduce(lambda total, term: v.intrinsic("fmuladd", total, at, term), terms[::-1])
+
+    terms = [v.constant(coefficient, dtype) for coefficient in coefficients]
+    if len(terms) > _LONGEST_CHAIN:  # the leading terms still come last, for their accuracy
+        square = keep(tirx.Mul(x, x))
+        terms[2:] = horner(square, terms[2::2]), horner(square, terms[3::2])
+    return horner(x, terms)
 
 
 def _select(condition: Expr, a: Expr, b: Expr) -> Expr:
@@ -94,8 +115,10 @@ def exp(v: "VectorArithmetic", x: Expr, dtype: str, nonpositive: bool, use: str 
     # With ln(2) in one piece the error grows with n, but such terms add little to a sum.
     for piece in (math.log(2),) if use and v.processor.fuses else form.ln2:
         r = v.intrinsic("fmuladd", n, v.constant(-piece, dtype), r)
-    coefficients = [c * 2.0**-_HEADROOM for c in (_EXP_FOR_HALVES if use == "half" else form.exp)]
-    fraction = _polynomial(v, r, coefficients, dtype)
+    coefficients = _EXP_FOR_HALVES if use == "half" else form.exp
+    if v.processor.scales and v.lanes * itemsize(dtype) >= 64:
+        return v.scaled(_polynomial(v, r, coefficients, dtype), n)
+    fraction = _polynomial(v, r, [c * 2.0**-_HEADROOM for c in coefficients], dtype)
     power = v.with_constant("shift_left", v.as_bits(shifted), form.fraction_bits)
     if not nonpositive:  # a large power of two hands some of its exponent to the fraction
         none, some = (

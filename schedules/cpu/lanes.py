@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from tbekit.descriptors.dtypes import itemsize
 from tbekit.descriptors.sizes import is_fixed, power_of_two_below, typical
 from tbekit.schedules.axes import select_axes
-from tbekit.schedules.cpu.packs import IN_STEP
 from tbekit.schedules.cpu.plan import LONG_BODY, CpuPlan, Nest
 from tbekit.schedules.cpu.processors import Processor
 from tbekit.schedules.cpu.rules import MOST_BLOCK, CpuRules
@@ -72,7 +71,9 @@ def _layouts(problem: Problem, processor: Processor, rules: CpuRules) -> Iterato
     """Every way to lay vectors along one axis, with the axes inside it unrolled."""
     full = processor.vector_bytes // widest_type(problem)
     if not problem.sweeps and any(cost(node) >= LONG_BODY for node in problem.nodes):
-        full = min(IN_STEP * full, 64)  # with no tree to unroll, longer vectors fill the units
+        full = min(
+            processor.in_step * full, 64
+        )  # with no tree to unroll, longer vectors fill the units
     for index in reversed(range(len(problem.axes))):
         axis, block = problem.axes[index], problem.axes[index + 1 :]
         points = problem.count(range(index + 1, len(problem.axes)))

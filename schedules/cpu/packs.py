@@ -27,7 +27,6 @@ from tbekit.schedules.cpu.shuffles import evens_first, joined, pick
 from tbekit.schedules.nodes import Access, Affine, Buffer, Node
 from tbekit.schedules.problem import Problem, Store
 
-IN_STEP = 4  # vectors; more would spill their constants from 16 registers
 Point = tuple[int, ...]  # a distance along every axis
 
 
