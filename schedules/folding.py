@@ -70,6 +70,14 @@ class Fold:
         if self._combiner.kind:
             return (self._arithmetic.apply(self._combiner.kind, dtypes[0], (*a, *b)),)
 
+        values = self._with_operands(a, b, ordered)
+        return tuple(values[result] for result in self._combiner.results)
+
+    def keeps_first(self, a: State, b: State) -> Expr:
+        """For a combiner that chooses, and an `a` that comes before `b`."""
+        return self._with_operands(a, b, ordered=True)[self._combiner.choice]
+
+    def _with_operands(self, a: State, b: State, ordered: bool) -> Values:
         def given(value: Node) -> Expr | None:
             if value.op == "operand":
                 return (a, b)[value.attr[0]][value.attr[1]]
@@ -77,8 +85,7 @@ class Fold:
                 return self._arithmetic.constant(True, "bool")
             return None
 
-        values = Values(self._arithmetic, given)
-        return tuple(values[result] for result in self._combiner.results)
+        return Values(self._arithmetic, given)
 
     def of_terms(self, terms: Sequence[State], apart: int | None = None) -> State:
         """Combine terms that are in row order, and `apart` steps from each other if evenly so."""

@@ -99,6 +99,17 @@ class Combiner:
         return result.op if plain else None
 
     @property
+    def choice(self) -> Node | None:
+        """The test, if the combiner returns one of its operands whole: the first where it holds."""
+        test = self.results[0].args[0] if self.results[0].op == "select" else None
+        whole = all(
+            result.op == "select"
+            and result.args == (test, *(node("operand", result.dtype, attr=(s, n)) for s in (0, 1)))
+            for n, result in enumerate(self.results)
+        )
+        return test if whole else None
+
+    @property
     def idempotent(self) -> bool:
         """Whether counting a term twice is harmless."""
         return self.kind in ("max", "min", "larger", "bit_and", "bit_or")

@@ -19,19 +19,19 @@ from tbekit.schedules.control import (
     run_time,
 )
 from tbekit.schedules.cpu.arithmetic import VectorArithmetic
+from tbekit.schedules.cpu.leaders import Leaders
 from tbekit.schedules.cpu.memory import Array
 from tbekit.schedules.cpu.packs import Pack, Pattern
 from tbekit.schedules.cpu.plan import LONG_BODY
 from tbekit.schedules.cpu.stages import Stages, drain_total, drain_totals, narrow_total
 from tbekit.schedules.cpu.stops import Stop, stretches
 from tbekit.schedules.cpu.tile import Cell, Moves, Tile
-from tbekit.schedules.cpu.totals import Totals
-from tbekit.schedules.folding import Fold, RunningTotal, State
+from tbekit.schedules.cpu.totals import Key, Terms, Totals
+from tbekit.schedules.folding import Fold, RunningTotal
 from tbekit.schedules.nodes import Node, cost
 from tbekit.schedules.problem import Sweep
 
 Stretch = Sequence[tuple[Int, Moves]]  # positions on the outer reduced axes, each with its number
-Terms = dict[tuple[Totals, int], list[State]]  # for each point of the kept block
 
 
 def emit_tile(tile: Tile) -> None:
@@ -139,28 +139,37 @@ class _SweepEmitter:
         wanted = self._problem.row_inputs(self._sweep)
         inputs = {node: self._tile.row_value(node, cell, self._pattern) for node in wanted}
         streams = 1 if nest.outer_reduced else plan.streams
-        apart = self._terms_apart()
         recent = {
             key: narrow_total(total.fold) for key, total in running.items() if total.fold.widens
         }
         stages = Stages([partial(drain_total, recent[key], running[key]) for key in recent])
+        leaders = Leaders(running, self._arithmetic) if plan.skips and not one_tree else None
+
+        def terms_at(stops: Sequence[Stop]) -> Terms:
+            places = ((*outer, *numbered) for outer in stretch for numbered in enumerate(stops))
+            return self._terms([self._visit(cell, inputs, *place) for place in places])
+
         for stops in stretches(extent, plan.lanes, self._along, streams, longest):
             stages.make_room()
-            visits = [
-                self._visit(cell, *outer, stop, inputs, nth)
-                for outer in stretch
-                for nth, stop in enumerate(stops)
-            ]
-            terms = self._terms(visits)
-            for key, total in (running | recent).items():
-                if apart and len(stops) > 1 and stops[-1].is_moved_back:
-                    total.add(terms[key][:-1], apart=apart)
-                    total.add(terms[key][-1:])
-                else:
-                    total.add(terms[key], apart=apart)
+            if leaders and len(stops) == self._along and not stops[-1].is_moved_back:
+                for contested in leaders.contested(stops, terms_at):
+                    self._add(running, terms_at(contested), stops)
+            else:
+                self._add(running | recent, terms_at(stops), stops)
         stages.drain()
         for (totals, point), total in running.items():
             totals.write(cell.index, point, total.state())
+
+    def _add(
+        self, running: Mapping[Key, RunningTotal], terms: Terms, stops: Sequence[Stop]
+    ) -> None:
+        apart = self._terms_apart()
+        for key, total in running.items():
+            if apart and len(stops) > 1 and stops[-1].is_moved_back:
+                total.add(terms[key][:-1], apart=apart)
+                total.add(terms[key][-1:])
+            else:
+                total.add(terms[key], apart=apart)
 
     def _terms(self, visits: Sequence[_Visit]) -> Terms:
         """Do the sweep's work on these packs. Terms are combined as they come, or would spill."""
@@ -195,11 +204,11 @@ class _SweepEmitter:
     def _visit(
         self,
         cell: Cell,
+        inputs: Mapping[Node, list[Expr]],
         step: Int,
         moves: Moves,
-        stop: Stop,
-        inputs: Mapping[Node, list[Expr]],
         nth: int,
+        stop: Stop,
     ) -> _Visit:
         nest, plan = self._nest, self._plan
         at = self._tile.at({**moves, plan.lane_axis: stop.start, nest.group_axis: cell.row})

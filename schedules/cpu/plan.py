@@ -28,6 +28,7 @@ class CpuPlan:
     terms: int = 8  # vectors that are combined in a tree before each update of a total
     stash: bool = False  # costly values are kept between sweeps instead of being redone
     prefetch: bool = False  # a costly sweep fetches the next tile
+    skips: bool = False  # a tree is first compared with the best term so far
     streams: int = 1  # distant parts of a reduced axis that are read side by side
     threads: Any = 1  # the most that are worth waking
 

@@ -80,7 +80,8 @@ def _narrowed(problem: Problem) -> Problem:
 def _nest(problem: Problem, processor: Processor, rules: CpuRules) -> Nest:
     if rules.batch_invariant and len(problem.sweeps) > 1:
         rules = replace(rules, terms=8)  # or the tree would depend on what is stashed
-    nest = paired(best_layout(problem, processor, rules), processor)
+    nest = best_layout(problem, processor, rules)
+    nest = paired(nest.changed(skips=_skips(nest, rules)), processor)
     nest = nest.changed(tile=_tile(nest, rules))
     least_stash = nest.stashed_bytes * nest.cells_per_group * nest.cell_elements
     bounded = most(least_stash) <= rules.stash_bytes
@@ -89,6 +90,13 @@ def _nest(problem: Problem, processor: Processor, rules: CpuRules) -> Nest:
         stash=bounded and bool(typical(_stashes(nest, rules))),
         prefetch=rules.prefetch and len(problem.sweeps) > 1 and has_next_tile,
     )
+
+
+def _skips(nest: Nest, rules: CpuRules) -> bool:
+    sweeps = nest.problem.sweeps
+    chooses = all(r.attr.choice for sweep in sweeps for r in sweep.reductions)
+    alone = len(sweeps) == 1 and not (sweeps[0].stores or nest.block or nest.outer_reduced)
+    return chooses and alone and typical(nest.packs_along_lanes) >= rules.skip_vectors
 
 
 def _stashes(nest: Nest, rules: CpuRules) -> Flag:

@@ -1,6 +1,6 @@
 """The running totals of one reduction, for all the cells of a tile."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -61,13 +61,22 @@ class Totals:
         if nest.plan.strategy == "columns":
             ordered = partial(in_order, lanes=lanes)
             return [tuple(map(ordered, s)) if nest.plan.paired else s for s in cells[0]]
+        return list(map(self.across_lanes, zip(*cells, strict=True)))
+
+    def across_lanes(self, rows: Sequence[State]) -> State:
+        """Each row's result, as one lane."""
+        fold = self.fold
 
         def combine(a: State, b: State) -> State:
             narrower = VectorArithmetic(self._processor, a[0].ty.dtype.lanes)
             return fold.using(narrower).combine(a, b, fold.result_types)
 
         size = max(map(itemsize, fold.result_types))
-        return [reduced_across(rows, lanes, size, combine) for rows in zip(*cells, strict=True)]
+        return reduced_across(rows, self._nest.plan.lanes, size, combine)
 
     def _start(self, cell: Int, point: Int) -> Int:
         return (cell * self._nest.width + point) * self._nest.plan.lanes
+
+
+Key = tuple[Totals, int]  # with a point of the kept block
+Terms = dict[Key, list[State]]
