@@ -99,6 +99,9 @@ def test_common_blocked_call(target, call):
         case("lp_norm", PADDED, [2, 3], p="-inf"),
         case("lp_norm", blocked("FRACTAL_NZ", (8, 13), "ND", "bfloat16", 32), [2, 3], p=1.5),
         case("l2_loss", NZ),
+        *(case(op, NZ, [2, 3]) for op in ("reduce_mean_d", "reduce_log_sum_exp_d")),
+        case("reduce_prod_d", blocked("FRACTAL_NZ", (1, 35), "ND", "int32"), [1, 2]),
+        case("arg_min_with_value", blocked("FRACTAL_NZ", (13, 35), "ND"), 2),
     ]
 )
 def test_operator_on_a_layout(target, call):

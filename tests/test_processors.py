@@ -6,6 +6,7 @@ import random
 import shutil
 import subprocess
 from dataclasses import replace
+from math import inf, nan
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ import tbekit
 from harness import bochs
 from harness.calls import blocked, case, each_call, tensor
 from harness.generators import random_call, random_dynamic_call
+from harness.graphs import graph
 from harness.memory import junk_like
 from harness.targets import noting
 from tbekit import reference
@@ -54,13 +56,13 @@ def run_with_driver(command, arrays):
 
 
 @pytest.fixture(params=TOOLS)
-def check(request, tmp_path, session_kernels):
+def build(request, tmp_path, session_kernels):
     arch = request.param
     compiler, emulator = TOOLS[arch]
     if missing := [tool for tool in (compiler, *emulator[:1]) if not shutil.which(tool)]:
         pytest.skip(f"needs {' and '.join(missing)}")
 
-    def run(arrays):
+    def call(arrays):
         [library] = tmp_path.glob("*.so")
         if emulator != ["bochs"]:
             return run_with_driver([*emulator, driver(compiler, session_kernels), library], arrays)
@@ -68,14 +70,23 @@ def check(request, tmp_path, session_kernels):
             pytest.skip("Bochs 2.7 gets one of its mask shifts wrong")
         return bochs.run(library, arrays, tmp_path)[0]
 
+    def build(subject):
+        with tbekit.build_config(arch=arch, kernel_dir=tmp_path), noting(subject, arch):
+            kernel = subject.entry_point(*subject.args, **subject.kwargs, kernel_name="subject")
+        outputs = [junk_like(np.empty(s.shape, Element(s.dtype).dtype)) for s in kernel.outputs]
+        return kernel, lambda *inputs: call([*inputs, *outputs])[len(inputs) :]
+
+    return build
+
+
+@pytest.fixture
+def check(build, pytestconfig):
     def check(call):
-        with tbekit.build_config(arch=arch, kernel_dir=tmp_path), noting(call, arch):
-            kernel = call.entry_point(*call.args, **call.kwargs)
+        kernel, run = build(call)
+        with noting(call, kernel.arch):
             for hard in (False, True):
-                inputs = reference.sample_inputs(kernel, request.config.option.seed, hard)
-                outputs = [np.empty(s.shape, Element(s.dtype).dtype) for s in kernel.outputs]
-                after = run([*inputs, *map(junk_like, outputs)])
-                reference.compare(kernel.call, inputs, after[len(inputs) :])
+                inputs = reference.sample_inputs(kernel, pytestconfig.option.seed, hard)
+                reference.compare(kernel.call, inputs, run(*inputs))
 
     return check
 
@@ -100,12 +111,23 @@ def check(request, tmp_path, session_kernels):
         case("softmax_v2", tensor((19, 197), "bfloat16"), 1),
         case("reduce_sum_d", tensor((203, 301), "bfloat16"), 0),
         case("reduce_sum_d", tensor((3, 9001), "float16"), 1),
+        case("arg_max_d", tensor((3, 20011)), 1),
         case("arg_min_d", tensor((41, 67), "float64"), 0),
         case("reduce_mean_d", blocked("NC1HWC0", (2, 19, 5, 7), "NCHW"), [1, 4]),
     ]
 )
 def test_kernel(check, call):
     check(call)
+
+
+@pytest.mark.parametrize(("dtype", "reach"), [("float32", 110), ("float64", 760)])
+def test_exp_from_underflow_to_overflow(build, dtype, reach):
+    info = np.finfo(dtype)
+    x = np.array([*np.linspace(-reach, reach, 4090), 0, info.min, info.max, -inf, inf, nan], dtype)
+    _, run = build(graph("te.compute(a.shape, lambda i: te.exp(a(i)))", (x.shape, dtype)))
+    with np.errstate(over="ignore"):
+        expected = np.exp(x.astype(np.longdouble)).astype(dtype)
+    np.testing.assert_allclose(run(x)[0], expected, 3 * info.eps, info.smallest_subnormal)
 
 
 def test_random_call(check, number, pytestconfig):

@@ -100,6 +100,17 @@ def test_empty(target, call):
     target.check(call)
 
 
+@pytest.mark.sampled(cuda=0.2)
+@each_call(
+    probes(
+        [((67, n), [axis]) for n in (64, 129, 256, 9001) for axis in (0, 1)],
+        [("reduce_sum_d", "bfloat16"), ("softmax_v2", "bfloat16"), ("reduce_l1_d", "float16")],
+    )
+)
+def test_half_precision_at_even_and_odd_widths(target, call):
+    target.check(call)
+
+
 def widths(axis):
     """Each width from 1 to 70, with the probes taking turns."""
     turns = itertools.cycle(MAIN_PROBES + OTHER_PROBES)

@@ -178,6 +178,20 @@ def test_first_of_equals_from_every_position(target, op, axis):
         np.testing.assert_array_equal(target.run(kernel, x)[0], np.arange(333))
 
 
+@pytest.mark.parametrize("dtype", [f32, f16, f64, "int32"])
+def test_first_of_equals_in_long_rows(target, dtype):
+    """Long enough for the CPU to skip what cannot win. Some rows rise in steps, then stay level."""
+    shape, rng = (96, 4603), np.random.default_rng(0)
+    kernel = target.kernel(case("arg_max_d", tensor(shape, np.dtype(dtype).name), 1))
+    places, starts = np.arange(shape[1]), np.linspace(0, shape[1] - 1, shape[0], dtype=int)[:, None]
+    winners = (places == starts) | (places > starts) & (rng.random(shape) < 0.01)
+    rows = [np.where(winners, 1, 0), np.minimum(places, starts) // 7, rng.integers(0, 999, shape)]
+    if dtype != "int32":
+        rows += [np.where(winners, winner, -inf) for winner in (nan, -nan, -inf)]
+    for x in (each.astype(dtype) for each in rows):
+        np.testing.assert_array_equal(target.run(kernel, x)[0], x.argmax(1))
+
+
 @pytest.mark.parametrize(
     ("shape", "axes"),
     [

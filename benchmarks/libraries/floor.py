@@ -53,9 +53,9 @@ class Floor(Library):
         return result[:1]  # nothing checks it
 
     def _loop(self, size: int, threads: bool, streams: bool) -> Callable[[Any], Any]:
-        move, empty, byte = self.module.move, np.empty, np.dtype(np.uint8)
-        if size >= REUSE_FROM_BYTES:  # or tbekit, which takes no page faults there, would beat it
-            empty = allocator(size)
+        move, byte = self.module.move, np.dtype(np.uint8)
+        # tbekit takes no page faults on a very large result, so the floor must not either.
+        empty: Any = allocator(size) if size >= REUSE_FROM_BYTES else np.empty
         return lambda x: move(x, empty(size, byte), threads, streams)
 
     def _launch(self, case: Case, depth: int, threads: int, resident: int) -> Callable[[Any], Any]:
