@@ -13,10 +13,11 @@ from tbekit.schedules.nodes import Access, Affine, Buffer, Node, node
 from tbekit.schedules.problem import Problem, Store, Sweep
 
 
-def split(problem: Problem, shared: Collection[int]) -> Iterator[Problem]:
+def split(problem: Problem, shared: Collection[int], wide_sums: bool = False) -> Iterator[Problem]:
     """Problems that, run in order, do the same with the reduced axes `shared` run side by side.
 
     Each sweep becomes one problem that keeps those axes, and one that reduces only them.
+    With `wide_sums` that one adds in float64, and so spends a single rounding.
     """
     wide = [axis for axis in range(len(problem.axes)) if axis in shared or axis in problem.kept]
     axes = tuple(
@@ -33,8 +34,8 @@ def split(problem: Problem, shared: Collection[int]) -> Iterator[Problem]:
             terms = list(map(_read_back, stores))
             if peak and sweep is sweeps[0] and partials:
                 stores, terms = _rescaled(stores[0], peak, _read_back(partials[0]), merged[peak])
-            merge = node("reduce", reduction.dtype, *terms, attr=reduction.attr)
-            merged.update(zip(nodes.parts(reduction), nodes.parts(merge), strict=True))
+            merges = _merges(reduction, terms, wide_sums)
+            merged.update(zip(nodes.parts(reduction), merges, strict=True))
             partials += stores
         yield simplify_axes(_given(Problem(axes, (*partials, *sweep.stores)), totals))
         if not merged:
@@ -46,6 +47,14 @@ def split(problem: Problem, shared: Collection[int]) -> Iterator[Problem]:
             select_axes(_given(Problem(problem.axes, results), totals | merged), wide)
         )
         totals |= {store.value: _read_back(store) for store in saved}
+
+
+def _merges(reduction: Node, terms: Sequence[Node], wide_sums: bool) -> list[Node]:
+    combiner = reduction.attr
+    if wide_sums and combiner.kind == "add" and terms[0].dtype == "float32":
+        total = nodes.reduce_by("add", combiner.identities[0], nodes.cast(terms[0], "float64"))
+        return [nodes.cast(total, "float32")]
+    return nodes.parts(node("reduce", reduction.dtype, *terms, attr=combiner))
 
 
 def _shifted_power(total: Node, peak: Node) -> tuple[Node, Node] | None:

@@ -4,6 +4,7 @@ import math
 import random
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -132,3 +133,19 @@ def test_builds_for_other_batches_agree(target, op, row_shape):
     sample = sample_rows(target, dynamic, (rows_for(row_shape), *row_shape))
     for batch, kernel in zip(batches, fixed, strict=True):
         assert_same_rows(target, kernel, sample, batch)
+
+
+@pytest.mark.only("llvm")
+@pytest.mark.parametrize("in_step", [4, 8])
+def test_narrow_and_wide_bfloat16_columns_agree(target, in_step, monkeypatch, tmp_path):
+    """Only wide ones are read in pairs. AVX-512 takes eight registers in step."""
+    from tbekit.schedules.cpu.processors import PROCESSORS
+
+    for arch, processor in PROCESSORS.items():
+        monkeypatch.setitem(PROCESSORS, arch, replace(processor, in_step=in_step))
+    calls = (case("reduce_sum_d", tensor((103, n), "bfloat16"), 0, "float32") for n in (300, 40))
+    target = replace(target, folder=tmp_path)
+    wide, narrow = target.kernels(*(replace(call, batch_invariant=True) for call in calls))
+    rng = np.random.default_rng(0)
+    x = np.exp(4 * rng.standard_normal((103, 300))).astype(ml_dtypes.bfloat16)
+    assert_same_bits(target.run(wide, x)[0][:40], target.run(narrow, x[:, :40].copy())[0])

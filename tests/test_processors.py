@@ -139,7 +139,8 @@ def test_random_call(check, number, pytestconfig):
 def test_avx512_vector_lengths(number, draw, pytestconfig, monkeypatch, tmp_path):
     from tbekit.schedules.cpu.processors import PROCESSORS
 
-    monkeypatch.setitem(PROCESSORS, "x86-64-v3", replace(PROCESSORS["x86-64-v3"], vector_bytes=64))
+    processor = replace(PROCESSORS["x86-64-v3"], vector_bytes=64, in_step=8)
+    monkeypatch.setitem(PROCESSORS, "x86-64-v3", processor)
     call = random_call(random.Random(f"{pytestconfig.option.seed} {number} {draw}"))
     with tbekit.build_config(arch="x86-64-v3", kernel_dir=tmp_path), noting(call, "64 bytes"):
         kernel = call.entry_point(*call.args, **call.kwargs)

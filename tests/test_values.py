@@ -212,6 +212,19 @@ def test_long_float32_sums_stay_accurate(target, shape, axes):
         assert (abs(target.run(kernel, x)[0] - true) <= 1e-6 * true).all()
 
 
+@pytest.mark.parametrize("shape", [(2**22, 1), (2**17, 1), (2**20, 3), (2**17, 32)], ids=label)
+def test_float32_sum_stays_accurate_when_every_rounding_loses(target, shape):
+    """Beside a 1, keep each half unit that vanishes without trace: one for each addition."""
+    kernel, x = target.kernel(case("reduce_sum_d", tensor(shape), 0)), np.zeros(shape, f32)
+    x[0] = 1
+    for place in sorted({n << shift for n in range(1, 8) for shift in range(22)}):
+        if place < shape[0]:
+            x[place] = 2.0**-24
+            x[place] *= target.run(kernel, x)[0] == 1
+    true = x.sum(0, f64)
+    assert (abs(target.run(kernel, x)[0] - true) <= 1e-6 * true).all()
+
+
 @pytest.mark.sampled(cuda=0.5)
 @pytest.mark.parametrize("op", [*SOFTMAX_OPS, "reduce_log_sum_exp_d"])
 @pytest.mark.parametrize(

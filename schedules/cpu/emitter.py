@@ -9,15 +9,7 @@ from typing import Any
 
 from tbekit.descriptors.dtypes import itemsize
 from tbekit.descriptors.sizes import ceil_div, is_fixed, most, power_of_two_below
-from tbekit.schedules.control import (
-    Expr,
-    Int,
-    digits,
-    extent_of,
-    known,
-    loop,
-    run_time,
-)
+from tbekit.schedules.control import Expr, Int, digits, extent_of, known, loop, run_time
 from tbekit.schedules.cpu.arithmetic import VectorArithmetic
 from tbekit.schedules.cpu.leaders import Leaders
 from tbekit.schedules.cpu.memory import Array
@@ -32,6 +24,7 @@ from tbekit.schedules.nodes import Node, cost
 from tbekit.schedules.problem import Sweep
 
 Stretch = Sequence[tuple[Int, Moves]]  # positions on the outer reduced axes, each with its number
+RowInputs = Mapping[Node, list[Expr]]  # for each vector of a pack
 
 
 def emit_tile(tile: Tile) -> None:
@@ -175,8 +168,11 @@ class _SweepEmitter:
         """Do the sweep's work on these packs. Terms are combined as they come, or would spill."""
         in_step = self._tile.processor.in_step // (1 + self._plan.paired)
         kinds = {reduction.attr.kind for reduction in self._sweep.reductions}
-        together = in_step if kinds <= {"add", "mul"} else 2 * in_step
-        if None not in kinds and len(visits) > max(1, together // len(self._pattern.vectors)):
+        rounds = kinds <= {"add", "mul"}
+        together = max(1, (in_step if rounds else 2 * in_step) // len(self._pattern.vectors))
+        # Only powers of two stay together, so that the order does not depend on how many may.
+        uneven = rounds and len(visits).bit_count() > 1
+        if None not in kinds and (len(visits) > together or uneven):
             middle = power_of_two_below(len(visits) - 1)
             first, second = (
                 {key: key[0].fold.of_terms(terms) for key, terms in self._terms(part).items()}
@@ -202,13 +198,7 @@ class _SweepEmitter:
         return 1 if nest.outer_reduced else None
 
     def _visit(
-        self,
-        cell: Cell,
-        inputs: Mapping[Node, list[Expr]],
-        step: Int,
-        moves: Moves,
-        nth: int,
-        stop: Stop,
+        self, cell: Cell, inputs: RowInputs, step: Int, moves: Moves, nth: int, stop: Stop
     ) -> _Visit:
         nest, plan = self._nest, self._plan
         at = self._tile.at({**moves, plan.lane_axis: stop.start, nest.group_axis: cell.row})
@@ -218,9 +208,7 @@ class _SweepEmitter:
         pack = Pack(self._arithmetic, self._tile.arrays, self._pattern, at, given)
         return _Visit(pack, stop, slot + stop.step, nth)
 
-    def _given(
-        self, inputs: Mapping[Node, list[Expr]], slot: Int, node: Node, vector: int
-    ) -> Expr | None:
+    def _given(self, inputs: RowInputs, slot: Int, node: Node, vector: int) -> Expr | None:
         if node in inputs:
             return inputs[node][vector]
         if node in self._stash and self._nest.reused[node] is not self._sweep:

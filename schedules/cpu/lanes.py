@@ -71,9 +71,8 @@ def _layouts(problem: Problem, processor: Processor, rules: CpuRules) -> Iterato
     """Every way to lay vectors along one axis, with the axes inside it unrolled."""
     full = processor.vector_bytes // widest_type(problem)
     if not problem.sweeps and any(cost(node) >= LONG_BODY for node in problem.nodes):
-        full = min(
-            processor.in_step * full, 64
-        )  # with no tree to unroll, longer vectors fill the units
+        # With no tree to unroll, longer vectors fill the units.
+        full = min(processor.in_step * full, 64)
     for index in reversed(range(len(problem.axes))):
         axis, block = problem.axes[index], problem.axes[index + 1 :]
         points = problem.count(range(index + 1, len(problem.axes)))

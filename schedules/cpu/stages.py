@@ -6,6 +6,8 @@ from tbekit.schedules.control import Variable, typed, when
 from tbekit.schedules.cpu.totals import Totals
 from tbekit.schedules.folding import MOST_FLOAT32_UPDATES, Fold, RunningTotal
 
+_UPDATES = MOST_FLOAT32_UPDATES - 1  # the way back from float64 is a rounding too
+
 
 class Stages:
     """Counts the updates of some float32 totals. A drain empties one into its wide total."""
@@ -15,7 +17,7 @@ class Stages:
 
     def make_room(self) -> None:
         """Comes before each update."""
-        for _ in when(bool(self._drains) and self._updates.get() >= MOST_FLOAT32_UPDATES):
+        for _ in when(bool(self._drains) and self._updates.get() >= _UPDATES):
             self.drain()
             self._updates.set(typed(0, "int32"))
         self._updates.set(self._updates.get() + 1)
