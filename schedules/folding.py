@@ -9,13 +9,15 @@ from tbekit.descriptors.dtypes import itemsize
 from tbekit.descriptors.sizes import is_fixed, surely
 from tbekit.schedules.arithmetic import Arithmetic, Values, balanced
 from tbekit.schedules.control import Expr, Flag, Variable, keep, known
-from tbekit.schedules.nodes import Node, node, walk
+from tbekit.schedules.nodes import Node, is_float32_sum, node, walk
 from tbekit.schedules.problem import Problem
 
 State = tuple[Expr, ...]  # one value for each accumulator of a reduction
 
-# A float32 sum must be within 16 roundings. The trees before and after a running total use up to
-# ten of them, so a total that takes more updates than this is carried in float64.
+# A float32 sum is within 1e-6 if no term passes through more roundings than this.
+MOST_ROUNDINGS = 16
+# The trees before and after a running total use most of them, so a total that takes more updates
+# than this is carried in float64.
 MOST_FLOAT32_UPDATES = 6
 
 
@@ -29,8 +31,7 @@ class Fold:
         self.reduction = reduction
         self.term_types = [source.dtype for source in reduction.args]
         self.result_types = [result.dtype for result in self._combiner.results]
-        long_sum = self._combiner.kind == "add" and updates > MOST_FLOAT32_UPDATES
-        self.widens = long_sum and self.result_types == ["float32"]
+        self.widens = is_float32_sum(reduction) and updates > MOST_FLOAT32_UPDATES
         self.total_types = ["float64"] if self.widens else self.result_types
         self._earlier = _earlier_tests(problem, reduction)
         self._position, self._position_stride = _selected_position(problem, reduction)
@@ -49,6 +50,12 @@ class Fold:
         """The same reduction, for a total that takes few updates."""
         other = copy.copy(self)
         other.widens, other.total_types = False, self.result_types
+        return other
+
+    def in_float64(self) -> "Fold":
+        """The same sum, with totals that also meet in float64."""
+        other = copy.copy(self)
+        other.total_types = other.result_types = ["float64"]
         return other
 
     def identity(self, dtypes: Sequence[str]) -> State:

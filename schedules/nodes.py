@@ -149,6 +149,10 @@ def reduce_by(kind: str, identity: Any, source: Node, dtype: str | None = None) 
     return part(node("reduce", dtype, source, attr=combiner))
 
 
+def is_float32_sum(value: Node) -> bool:
+    return value.op == "reduce" and value.attr.kind == "add" and part(value).dtype == "float32"
+
+
 _COSTS = {"exp": 18, "exp_nonpositive": 12, "log": 30, "div": 5, "sqrt": 6, "round_to": 4}
 _COSTS |= {"erf": 32, "tanh": 32}
 

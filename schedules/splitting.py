@@ -13,11 +13,10 @@ from tbekit.schedules.nodes import Access, Affine, Buffer, Node, node
 from tbekit.schedules.problem import Problem, Store, Sweep
 
 
-def split(problem: Problem, shared: Collection[int], wide_sums: bool = False) -> Iterator[Problem]:
+def split(problem: Problem, shared: Collection[int]) -> Iterator[Problem]:
     """Problems that, run in order, do the same with the reduced axes `shared` run side by side.
 
     Each sweep becomes one problem that keeps those axes, and one that reduces only them.
-    With `wide_sums` that one adds in float64, and so spends a single rounding.
     """
     wide = [axis for axis in range(len(problem.axes)) if axis in shared or axis in problem.kept]
     axes = tuple(
@@ -34,7 +33,7 @@ def split(problem: Problem, shared: Collection[int], wide_sums: bool = False) ->
             terms = list(map(_read_back, stores))
             if peak and sweep is sweeps[0] and partials:
                 stores, terms = _rescaled(stores[0], peak, _read_back(partials[0]), merged[peak])
-            merges = _merges(reduction, terms, wide_sums)
+            merges = _merges(reduction, terms, precise=len(problem.sweeps) == 1)
             merged.update(zip(nodes.parts(reduction), merges, strict=True))
             partials += stores
         yield simplify_axes(_given(Problem(axes, (*partials, *sweep.stores)), totals))
@@ -49,9 +48,10 @@ def split(problem: Problem, shared: Collection[int], wide_sums: bool = False) ->
         totals |= {store.value: _read_back(store) for store in saved}
 
 
-def _merges(reduction: Node, terms: Sequence[Node], wide_sums: bool) -> list[Node]:
+def _merges(reduction: Node, terms: Sequence[Node], precise: bool) -> list[Node]:
+    """A `precise` sum adds in float64, since its chunks may have spent all the roundings but one."""
     combiner = reduction.attr
-    if wide_sums and combiner.kind == "add" and terms[0].dtype == "float32":
+    if precise and nodes.is_float32_sum(reduction):
         total = nodes.reduce_by("add", combiner.identities[0], nodes.cast(terms[0], "float64"))
         return [nodes.cast(total, "float32")]
     return nodes.parts(node("reduce", reduction.dtype, *terms, attr=combiner))

@@ -212,10 +212,19 @@ def test_long_float32_sums_stay_accurate(target, shape, axes):
         assert (abs(target.run(kernel, x)[0] - true) <= 1e-6 * true).all()
 
 
-@pytest.mark.parametrize("shape", [(2**22, 1), (2**17, 1), (2**20, 3), (2**17, 32)], ids=label)
-def test_float32_sum_stays_accurate_when_every_rounding_loses(target, shape):
+@pytest.mark.parametrize(
+    ("shape", "dynamic"),
+    [
+        *(((2**power, 1), False) for power in (14, 17, 22)),
+        *((shape, False) for shape in ((2**20, 3), (2**17, 32), (100_003, 1))),
+        *((shape, True) for shape in ((2**22, 1), (2**17, 32))),
+    ],
+    ids=label,
+)
+def test_float32_sum_stays_accurate_when_every_rounding_loses(target, shape, dynamic):
     """Beside a 1, keep each half unit that vanishes without trace: one for each addition."""
-    kernel, x = target.kernel(case("reduce_sum_d", tensor(shape), 0)), np.zeros(shape, f32)
+    kernel = target.kernel(case("reduce_sum_d", tensor((-1, -1) if dynamic else shape), 0))
+    x = np.zeros(shape, f32)
     x[0] = 1
     for place in sorted({n << shift for n in range(1, 8) for shift in range(22)}):
         if place < shape[0]:

@@ -60,7 +60,7 @@ def plan_cpu(problem: Problem, arch: str, rules: CpuRules) -> Iterator[Branch]:
             if not (shared := _shared_axis(nests[0], rules)):
                 continue
             cut, axis, wanted = shared
-            nests = [_nest(part, processor, rules) for part in split(cut, [axis], wide_sums=True)]
+            nests = [_nest(part, processor, rules) for part in split(cut, [axis])]
             when, chunks = both(when, wanted), cut.axes[axis].extent
         finished = [_finished(nest, rules) for nest in nests]
         pairs = zip(nests, finished, strict=True)

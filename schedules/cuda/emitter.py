@@ -24,8 +24,8 @@ from tbekit.schedules.cuda.plan import Launch
 from tbekit.schedules.cuda.spans import Span
 from tbekit.schedules.cuda.staging import Stage
 from tbekit.schedules.cuda.teams import Team
-from tbekit.schedules.folding import Fold, RunningTotal, State
-from tbekit.schedules.nodes import Node
+from tbekit.schedules.folding import MOST_ROUNDINGS, Fold, RunningTotal, State
+from tbekit.schedules.nodes import Node, is_float32_sum
 from tbekit.schedules.problem import Sweep
 
 
@@ -157,10 +157,23 @@ class KernelEmitter:
                     span.store(store, rows.real)
         for fold in folds:
             states = [totals[fold, row].state() for row in range(self._plan.width)]
-            states = [fold.converted(state, fold.result_types) for state in states]
-            results = self._team.results(fold, states, for_all=sweep is not problem.sweeps[-1])
+            meeting = fold.in_float64() if self._rounds_too_often(fold, updates) else fold
+            states = [fold.converted(state, meeting.result_types) for state in states]
+            results = self._team.results(meeting, states, for_all=sweep is not problem.sweeps[-1])
             for lane, state in zip(rows.lanes, results, strict=True):
-                lane.known.update(zip(nodes.parts(fold.reduction), state, strict=True))
+                result = fold.converted(state, fold.result_types)
+                lane.known.update(zip(nodes.parts(fold.reduction), result, strict=True))
+
+    def _rounds_too_often(self, fold: Fold, updates: int) -> bool:
+        """Whether a sum that is itself a result would lose its accuracy in a float32 meeting."""
+        plan = self._plan
+        trees = plan.vector // plan.width, plan.unroll, plan.row_threads, plan.cluster
+        depth = sum((sizes.most(terms) - 1).bit_length() for terms in trees)
+        running = (1 if fold.widens else updates - 1) + 2 * plan.peel
+        # An uneven team may take one more, and so does the merge of a split.
+        roundings = depth + running + 2
+        is_result = len(self._problem.sweeps) == 1
+        return is_result and is_float32_sum(fold.reduction) and roundings > MOST_ROUNDINGS
 
     def _term(self, fold: Fold, span: Span, row: int) -> State:
         """What a span's elements in one row add to a reduction."""

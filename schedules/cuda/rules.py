@@ -9,7 +9,7 @@ from tbekit.descriptors.dtypes import itemsize
 from tbekit.descriptors.sizes import KIB, divisor, largest, power_of_two_below, smallest
 from tbekit.schedules.cuda.cards import LOAD_BYTES, Card
 from tbekit.schedules.cuda.plan import MOST_THREADS, lead_access
-from tbekit.schedules.nodes import Node, cost, parts, walk
+from tbekit.schedules.nodes import Node, cost, is_float32_sum, parts, walk
 from tbekit.schedules.problem import Problem
 
 REGISTERS = 64 * KIB  # of one multiprocessor
@@ -120,7 +120,8 @@ class Situation:
             sum(max(4, itemsize(p.dtype)) for reduction in s.reductions for p in parts(reduction))
             for s in self.problem.sweeps
         ]
-        shared = self.card.shared_bytes * 3 // 4 // MOST_THREADS // max(4, sum(totals))
+        widened = 0 if self.revisits else 4 * sum(map(is_float32_sum, self.problem.nodes))
+        shared = self.card.shared_bytes * 3 // 4 // MOST_THREADS // max(4, sum(totals) + widened)
         return min(vector, power_of_two_below(min(64 // max([4, *totals]), shared)))
 
     @cached_property
