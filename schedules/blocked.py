@@ -14,7 +14,6 @@ from tvm import te, tirx
 from tbekit.descriptors.layouts import Layout
 from tbekit.descriptors.sizes import is_fixed, most, possibly
 from tbekit.schedules import nodes
-from tbekit.schedules.axes import simplify_axes
 from tbekit.schedules.nodes import Affine, Bound, Node, node
 from tbekit.schedules.problem import Axis, Problem
 from tbekit.schedules.tensors import expression_of, extent_from, row_major_strides, shape_of
@@ -150,7 +149,7 @@ def trim_padding(problem: Problem) -> Problem:
             if alone and shortens and all(_is_masked(each, test) for each in reductions):
                 axes = [*problem.axes]
                 axes[axis] = Axis(limit.attr, reduced=True)
-                return simplify_axes(_passing(replace(problem, axes=tuple(axes)), test))
+                return trim_padding(_passing(replace(problem, axes=tuple(axes)), test))
     return problem
 
 

@@ -49,7 +49,7 @@ def split(problem: Problem, shared: Collection[int]) -> Iterator[Problem]:
 
 
 def _merges(reduction: Node, terms: Sequence[Node], precise: bool) -> list[Node]:
-    """A `precise` sum adds in float64, since its chunks may have spent all the roundings but one."""
+    """A `precise` sum adds in float64, since its chunks may have spent all roundings but one."""
     combiner = reduction.attr
     if precise and nodes.is_float32_sum(reduction):
         total = nodes.reduce_by("add", combiner.identities[0], nodes.cast(terms[0], "float64"))

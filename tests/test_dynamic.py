@@ -86,6 +86,12 @@ def test_many_shapes_of_other_types(target, call):
     target.check(call, shapes=60, elements=2_000_000)
 
 
+@pytest.mark.sampled(cuda=0.5)
+@each_call([case("arg_max_d", MATRIX, 0), case("reduce_prod_d", MATRIX, 0)])
+def test_columns_with_two_accumulators(target, call):
+    target.check(call)
+
+
 @pytest.mark.sanitizer
 @each_call([ROW_SUM, ROW_SOFTMAX])
 def test_every_short_width(target, call):

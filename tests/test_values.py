@@ -181,7 +181,7 @@ def test_first_of_equals_from_every_position(target, op, axis):
 @pytest.mark.parametrize("dtype", [f32, f16, f64, "int32"])
 def test_first_of_equals_in_long_rows(target, dtype):
     """Long enough for the CPU to skip what cannot win. Some rows rise in steps, then stay level."""
-    shape, rng = (96, 4603), np.random.default_rng(0)
+    shape, rng = (96, 9203), np.random.default_rng(0)
     kernel = target.kernel(case("arg_max_d", tensor(shape, np.dtype(dtype).name), 1))
     places, starts = np.arange(shape[1]), np.linspace(0, shape[1] - 1, shape[0], dtype=int)[:, None]
     winners = (places == starts) | (places > starts) & (rng.random(shape) < 0.01)

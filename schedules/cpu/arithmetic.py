@@ -85,7 +85,7 @@ class VectorArithmetic(Arithmetic):
     def fenced(self, value: Expr) -> Expr:
         """The same value, which LLVM cannot trace back if it has 32 or 64 bits."""
         dtype = element_type(value)
-        if itemsize(dtype) < 4:
+        if itemsize(dtype) < 4 or isinstance(value, tirx.IntImm):  # TVM takes a 0 for a pointer
             return value
         as_float = self.reinterpret(value, f"float{8 * itemsize(dtype)}")
         return self.reinterpret(self.intrinsic("arithmetic.fence", as_float), dtype)

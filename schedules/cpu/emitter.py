@@ -15,7 +15,7 @@ from tbekit.schedules.cpu.leaders import Leaders
 from tbekit.schedules.cpu.memory import Array
 from tbekit.schedules.cpu.packs import Pack, Pattern
 from tbekit.schedules.cpu.plan import LONG_BODY
-from tbekit.schedules.cpu.stages import Stages, drain_total, drain_totals, narrow_total
+from tbekit.schedules.cpu.stages import Stages, drain_register, drain_tile, narrow_total
 from tbekit.schedules.cpu.stops import Stop, stretches
 from tbekit.schedules.cpu.tile import Cell, Moves, Tile
 from tbekit.schedules.cpu.totals import Key, Terms, Totals
@@ -51,12 +51,12 @@ class _SweepEmitter:
         self._tile, self._sweep, self._stash = tile, sweep, stash
         self._nest = nest = tile.nest
         self._problem, self._plan = problem, plan = nest.problem, nest.plan
-        self._arithmetic = VectorArithmetic(
-            tile.processor, plan.lanes, tile.processor.fuses and nest.converts_for_sum(sweep)
-        )
+        fused_sums = tile.processor.adders_convert and nest.converts_for_sum(sweep)
+        self._arithmetic = VectorArithmetic(tile.processor, plan.lanes, fused_sums)
         self._pattern = Pattern(
             problem, plan.lane_axis, plan.lanes, nest.block, plan.interleaved, plan.paired
         )
+        self._in_step = tile.processor.in_step // plan.registers
         self._along, self._across = nest.unrolling(sweep)
         outer = [problem.axes[axis] for axis in nest.outer_reduced]
         uneven = any(axis.last_extent or not is_fixed(axis.extent) for axis in outer)
@@ -64,15 +64,15 @@ class _SweepEmitter:
         folds = (Fold(self._arithmetic, problem, r, self._updates()) for r in sweep.reductions)
         self._results = list(map(self._new_totals, folds))
         # A visit that makes several trees has a float32 total of its own, in registers.
-        one_tree = is_fixed(nest.packs_along_lanes) and nest.packs_along_lanes <= self._along
+        brief = is_fixed(nest.packs_along_lanes) and nest.packs_along_lanes <= self._along
         self._totals = [
-            self._new_totals(each.fold.unwidened()) if each.fold.widens and one_tree else each
+            self._new_totals(each.fold.unwidened()) if each.fold.widens and brief else each
             for each in self._results
         ]
 
     def emit(self) -> list[Totals]:
         pairs = zip(self._totals, self._results, strict=True)
-        stages = Stages([partial(drain_totals, *pair) for pair in pairs if pair[0] is not pair[1]])
+        stages = Stages([partial(drain_tile, *pair) for pair in pairs if pair[0] is not pair[1]])
         for stretch in self._outer_stretches():
             stages.make_room()
             for cell in self._tile.cells():
@@ -123,7 +123,7 @@ class _SweepEmitter:
         longest = extent if known(extent) else self._longest(plan.lane_axis)
         one_tree = not self._revisits and known(extent) and extent <= self._along * plan.lanes
         running = {
-            (totals, point): RunningTotal(
+            Key(totals, point): RunningTotal(
                 totals.fold, None if one_tree else totals.read(cell.index, point)
             )
             for totals in self._totals
@@ -135,7 +135,8 @@ class _SweepEmitter:
         recent = {
             key: narrow_total(total.fold) for key, total in running.items() if total.fold.widens
         }
-        stages = Stages([partial(drain_total, recent[key], running[key]) for key in recent])
+        stages = Stages([partial(drain_register, recent[key], running[key]) for key in recent])
+        updated = {key: recent.get(key, total) for key, total in running.items()}
         leaders = Leaders(running, self._arithmetic) if plan.skips and not one_tree else None
 
         def terms_at(stops: Sequence[Stop]) -> Terms:
@@ -146,9 +147,9 @@ class _SweepEmitter:
             stages.make_room()
             if leaders and len(stops) == self._along and not stops[-1].is_moved_back:
                 for contested in leaders.contested(stops, terms_at):
-                    self._add(running, terms_at(contested), stops)
+                    self._add(updated, terms_at(contested), stops)
             else:
-                self._add(running | recent, terms_at(stops), stops)
+                self._add(updated, terms_at(stops), stops)
         stages.drain()
         for (totals, point), total in running.items():
             totals.write(cell.index, point, total.state())
@@ -166,27 +167,32 @@ class _SweepEmitter:
 
     def _terms(self, visits: Sequence[_Visit]) -> Terms:
         """Do the sweep's work on these packs. Terms are combined as they come, or would spill."""
-        in_step = self._tile.processor.in_step // (1 + self._plan.paired)
-        kinds = {reduction.attr.kind for reduction in self._sweep.reductions}
-        rounds = kinds <= {"add", "mul"}
-        together = max(1, (in_step if rounds else 2 * in_step) // len(self._pattern.vectors))
-        # Only powers of two stay together, so that the order does not depend on how many may.
-        uneven = rounds and len(visits).bit_count() > 1
-        if None not in kinds and (len(visits) > together or uneven):
+        if self._in_parts(len(visits)):
             middle = power_of_two_below(len(visits) - 1)
             first, second = (
-                {key: key[0].fold.of_terms(terms) for key, terms in self._terms(part).items()}
+                {key: key.totals.fold.of_terms(terms) for key, terms in self._terms(part).items()}
                 for part in (visits[:middle], visits[middle:])
             )
             return {key: [first[key], second[key]] for key in first}
         for node in self._nest.computed(self._sweep):
             if cost(node) >= LONG_BODY:
-                Pack.compute_together([visit.pack for visit in visits], node, in_step)
+                Pack.compute_together([visit.pack for visit in visits], node, self._in_step)
         terms: Terms = defaultdict(list)
         for visit in visits:
             self._take(visit, terms)
             self._prefetch(visit.pack, visit.nth)
         return terms
+
+    def _in_parts(self, packs: int) -> bool:
+        """Whether so many are too many to hold at once, for combiners of a single operation."""
+        kinds = {reduction.attr.kind for reduction in self._sweep.reductions}
+        vectors = packs * len(self._pattern.vectors)
+        if packs == 1 or None in kinds:
+            return False
+        if kinds <= {"add", "mul"}:
+            # Only a power of two stays whole, so that the order does not depend on `in_step`.
+            return vectors > self._in_step or packs.bit_count() > 1
+        return vectors > 2 * self._in_step  # the search for a NaN is cheaper among more
 
     def _terms_apart(self) -> int | None:
         """The steps between the terms of a tree, if it finds a position along one axis."""
@@ -229,7 +235,7 @@ class _SweepEmitter:
                 flag_type = f"int{8 * itemsize(fold.term_types[0])}"
                 counts = pack.from_lane(plan.lane_axis, visit.stop.repeats, vector, flag_type)
                 term = tuple(values[source] for source in fold.reduction.args)
-                terms[totals, point].append(fold.masked(term, counts, fold.term_types))
+                terms[Key(totals, point)].append(fold.masked(term, counts, fold.term_types))
             for node, array in self._stash.items():
                 if self._nest.reused[node] is self._sweep:
                     array.write(self._in_stash(visit.slot, vector), plan.lanes, values[node])

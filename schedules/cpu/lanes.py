@@ -12,7 +12,9 @@ from tbekit.schedules.nodes import Access, cost, with_strides
 from tbekit.schedules.problem import Axis, Problem
 
 _MOST_INVARIANT_BLOCK = 32
-_PAIRED_VECTORS = 16  # shorter rows lose more on their last vector, and in joining their lanes
+# Pairs gain 10 to 15% on Zen 3. A shorter axis loses more on its last vector, and a row also in
+# joining its lanes: 8% at 10 vectors. Columns gain from 8 vectors on.
+_PAIRED_ROW, _PAIRED_COLUMNS = 16, 8
 
 
 def widest_type(problem: Problem) -> int:
@@ -51,9 +53,9 @@ def paired(nest: Nest, processor: Processor) -> Nest:
     vectors = typical(problem.axes[-1].shortest) // plan.lanes
     if plan.strategy == "rows":
         wide = nest.changed(paired=True, lanes=2 * plan.lanes, terms=plan.terms // 2)
-        return wide if vectors >= _PAIRED_VECTORS else nest
+        return wide if vectors >= _PAIRED_ROW else nest
     wide = nest.changed(paired=True, lanes=2 * plan.lanes, group=2 * plan.lanes)
-    return wide if vectors >= _PAIRED_VECTORS // 2 and len(problem.sweeps) == 1 else nest
+    return wide if vectors >= _PAIRED_COLUMNS and len(problem.sweeps) == 1 else nest
 
 
 def _invariant_layout(problem: Problem, processor: Processor, rules: CpuRules) -> Nest:

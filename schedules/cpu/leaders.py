@@ -17,7 +17,8 @@ from tbekit.schedules.cpu.stops import Stop
 from tbekit.schedules.cpu.totals import Key, Terms
 from tbekit.schedules.folding import RunningTotal, StateVariable
 
-# A new leader is followed by this many trees without a test, so that a sorted row loses little.
+# A new leader is followed by this many trees without a test, and by twice as many each time that
+# the very next test fails too. Testing every tree made a sorted row 3.5 times slower on Zen 3.
 _UNTESTED_TREES = 8
 
 
@@ -27,7 +28,8 @@ class Leaders:
     def __init__(self, running: Mapping[Key, RunningTotal], arithmetic: VectorArithmetic) -> None:
         self._running, self._arithmetic = running, arithmetic
         self._best = {key: StateVariable(total.state()) for key, total in running.items()}
-        self._untested = Variable(typed(_UNTESTED_TREES, "int32"))
+        self._untested = Variable(typed(_UNTESTED_TREES, "int64"))
+        self._next_untested = Variable(typed(_UNTESTED_TREES, "int64"))
 
     def contested(
         self, stops: Sequence[Stop], terms_at: Callable[[Sequence[Stop]], Terms]
@@ -35,8 +37,11 @@ class Leaders:
         """A branch in which these stops must be added to the running totals."""
         untested = self._untested
         for _ in when(equal(untested.get(), 0)):
+            count = self._next_untested.get()
+            self._next_untested.set(typed(_UNTESTED_TREES, "int64"))
             for _ in when(tirx.Not(self._all_lose(terms_at(stops)))):
-                untested.set(typed(_UNTESTED_TREES, "int32"))
+                untested.set(count)
+                self._next_untested.set(2 * count)
         for _ in when(untested.get() > 0):
             yield self._anew(stops)
             untested.set(untested.get() - 1)
@@ -57,6 +62,6 @@ class Leaders:
         return [replace(stop, start=bind(start + (stop.start - first))) for stop in stops]
 
     def _catch_up(self) -> None:
-        for (totals, point), total in self._running.items():
-            best = totals.across_lanes([total.state()])
-            self._best[totals, point].set(tuple(map(self._arithmetic.spread, best)))
+        for key, total in self._running.items():
+            best = key.totals.across_lanes([total.state()])
+            self._best[key].set(tuple(map(self._arithmetic.spread, best)))

@@ -32,6 +32,11 @@ class CpuPlan:
     streams: int = 1  # distant parts of a reduced axis that are read side by side
     threads: Any = 1  # the most that are worth waking
 
+    @property
+    def registers(self) -> int:
+        """That one vector fills."""
+        return 2 if self.paired else 1
+
 
 @dataclass(frozen=True)
 class Nest:
@@ -162,7 +167,7 @@ class Nest:
         return sum(map(cost, self.computed(sweep))) + len(sweep.roots)
 
     def converts_for_sum(self, sweep: Sweep) -> bool:
-        """Whether a sweep converts floats and multiplies none. On AMD, the adders also convert."""
+        """Whether a sweep converts floats, and multiplies none."""
         values = [value for value in self.computed(sweep) if is_float(value.dtype)]
         converts = any(
             value.op == "cast" or (value.op == "load" and value.attr.buffer.dtype == "float16")

@@ -11,6 +11,8 @@ class Processor:
     vector_bytes: int
     converts_float16: bool = True
     fuses: bool = True  # multiplies and adds with one rounding
+    # AMD's adders also convert, so a float16 sum is a quarter quicker on its multipliers.
+    adders_convert: bool = False
     scales: bool = False  # multiplies by any power of two in one instruction
     in_step: int = 4  # registers that go through a long function together; more would spill
 
@@ -22,7 +24,7 @@ class Processor:
 
 PROCESSORS = {
     "x86-64-v2": Processor("x86_64", "x86-64-v2", 16, converts_float16=False, fuses=False),
-    "x86-64-v3": Processor("x86_64", "x86-64-v3", 32),
-    "x86-64-v4": Processor("x86_64", "x86-64-v4", 64, scales=True, in_step=8),
+    "x86-64-v3": Processor("x86_64", "x86-64-v3", 32, adders_convert=True),
+    "x86-64-v4": Processor("x86_64", "x86-64-v4", 64, adders_convert=True, scales=True, in_step=8),
     "aarch64": Processor("aarch64", None, 16),
 }

@@ -26,6 +26,6 @@ class CpuRules:
     streams: int = 4  # read side by side; from main memory, one alone is a fifth slower
     stream_bytes: int = 8 * KIB  # the least in each
     halves: bool = True  # the same for short rows, by taking distant ones together
-    skip_vectors: int = 512  # the least in a row, for arg-max to skip trees that hold no new best
+    skip_vectors: int = 1024  # in a row, for `skips`: no gain at 500, and a fifth at 6,000
     layout_rank: int = 0  # which lane layout to take, counted from the cheapest by estimate
     batch_invariant: bool = False  # the order of a row's terms must not depend on the kept axes

@@ -63,7 +63,9 @@ def _quick_attempts(
             large = large.where(axis, high=_MOST_INT32)
     nest = planner(large.problem)
     along_rows = nest.plan.strategy == "rows"
-    lanes = nest.plan.lanes // (1 + (along_rows and nest.plan.paired))  # short rows are not paired
+    lanes = nest.plan.lanes // (
+        nest.plan.registers if along_rows else 1
+    )  # short rows have no pairs
     inner = max(whole.open_axes(range(len(problem.axes))), default=0)
     open_lanes = not is_fixed(nest.problem.axes[nest.plan.lane_axis].extent)
     # A split takes several steps for each sweep, so rare scenarios get one only if it is short.

@@ -13,14 +13,16 @@ class Stages:
     """Counts the updates of some float32 totals. A drain empties one into its wide total."""
 
     def __init__(self, drains: Sequence[Callable[[], None]]) -> None:
-        self._drains, self._updates = drains, Variable(typed(0, "int32"))
+        self._drains = drains
+        self._updates = Variable(typed(0, "int32")) if drains else None
 
     def make_room(self) -> None:
         """Comes before each update."""
-        for _ in when(bool(self._drains) and self._updates.get() >= _UPDATES):
-            self.drain()
-            self._updates.set(typed(0, "int32"))
-        self._updates.set(self._updates.get() + 1)
+        if updates := self._updates:
+            for _ in when(updates.get() >= _UPDATES):
+                self.drain()
+                updates.set(typed(0, "int32"))
+            updates.set(updates.get() + 1)
 
     def drain(self) -> None:
         for drain in self._drains:
@@ -31,12 +33,12 @@ def narrow_total(wide: Fold) -> RunningTotal:
     return RunningTotal(wide.unwidened(), wide.identity(wide.result_types))
 
 
-def drain_total(narrow: RunningTotal, wide: RunningTotal) -> None:
+def drain_register(narrow: RunningTotal, wide: RunningTotal) -> None:
     wide.add([narrow.state()])
     narrow.restart()
 
 
-def drain_totals(narrow: Totals, wide: Totals) -> None:
+def drain_tile(narrow: Totals, wide: Totals) -> None:
     for vector in narrow.vectors():
         total = RunningTotal(wide.fold, wide.read(0, vector))
         total.add([narrow.read(0, vector)])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from tbekit.descriptors.dtypes import itemsize
 from tbekit.schedules.control import Int, loop, run_time
@@ -78,5 +78,11 @@ class Totals:
         return (cell * self._nest.width + point) * self._nest.plan.lanes
 
 
-Key = tuple[Totals, int]  # with a point of the kept block
+class Key(NamedTuple):
+    """One running total of a cell."""
+
+    totals: Totals
+    point: int  # of the kept block
+
+
 Terms = dict[Key, list[State]]

@@ -18,13 +18,18 @@ Call = Callable[..., Any]
 Specs = tuple[TensorSpec, ...]
 
 
+class Entries(NamedTuple):
+    run: Call
+    # Takes NumPy's arrays by address, and trusts their dtypes. On a GPU it refuses them all.
+    run_numpy: Call
+
+
 class Binding(NamedTuple):
     """The fixed signature of a call, and entry points that check it before they write."""
 
     inputs: Specs
     outputs: Specs
-    run: Call
-    run_numpy: Call  # takes NumPy's arrays by address, and trusts their dtypes
+    entries: Entries
     taken: tuple[bool, ...]  # which arguments they take: not those that are always empty
 
 
@@ -39,11 +44,11 @@ class Binary:
         names = "run", "run" if on_gpu else "run_numpy"
         nbytes = sum(spec.nbytes for spec in specs)
         self._for_small, self._for_large = (
-            tuple(library.function(name, release_gil=on_gpu or is_large) for name in names)
+            Entries(*(library.function(name, release_gil=on_gpu or is_large) for name in names))
             for is_large in (False, True)
         )
         # The entry points, if every call has the same.
-        self.entries: tuple[Call, ...] | None = None
+        self.entries: Entries | None = None
         if not self.dimensions.has_hidden:
             if on_gpu or least(nbytes) > KEEP_GIL_BYTES:
                 self.entries = self._for_large
@@ -59,10 +64,10 @@ class Binary:
     def told(self, sizes: Sizes, inputs: Specs, outputs: Specs) -> Binding:
         """Given its dimensions as numbers, a binary takes any shape that has enough elements."""
         is_large = sum([spec.nbytes for spec in inputs + outputs]) > KEEP_GIL_BYTES
-        run, run_numpy = self._for_large if is_large else self._for_small
+        entries = self._for_large if is_large else self._for_small
         if sizes:
-            run, run_numpy = partial(run, *sizes), partial(run_numpy, *sizes)
-        return Binding(inputs, outputs, run, run_numpy, self.taken)
+            entries = Entries(partial(entries.run, *sizes), partial(entries.run_numpy, *sizes))
+        return Binding(inputs, outputs, entries, self.taken)
 
     def for_shapes(self, shapes: Mapping[int, Shape], ori_shape: Shape | None) -> Binding:
         """For inputs of these shapes, by their numbers, or else an error that says why not."""

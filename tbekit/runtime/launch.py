@@ -48,7 +48,7 @@ def _run(binding: Binding, framework: Framework, arrays: Sequence[Any]) -> None:
     arrays = list(compress(arrays, binding.taken))
     tensors = [framework.export(array) for array in arrays]
     try:
-        framework.entry(binding)(*tensors)
+        getattr(binding.entries, framework.entry)(*tensors)
     except Exception:
         # The binary has one message for all that it refuses.
         specs = compress(binding.inputs + binding.outputs, binding.taken)

@@ -23,6 +23,7 @@ class Framework(ABC):
     """Complaints about an array are TbeErrors that leave out their subject: "is read-only"."""
 
     name: str
+    entry = "run"  # the one of a binary's Entries that takes what `export` gives
     unsigned_total = "uint64"  # the type of a sum of unsigned integers
 
     @abstractmethod
@@ -46,10 +47,6 @@ class Framework(ABC):
     def export(self, array: Any) -> Any:
         """What the binary is given for `array`, which the caller keeps alive."""
         return array
-
-    def entry(self, binding: Binding) -> Call:
-        """The entry point that takes what `export` gives."""
-        return binding.run
 
     def data_address(self, array: Any) -> int:
         return int(self.export(array).data_ptr())

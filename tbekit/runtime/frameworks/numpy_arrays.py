@@ -20,6 +20,7 @@ _ADDRESS = f"id({{}}) + {_MORE_HEADER}" if _MORE_HEADER else "id({})"
 
 class NumPyArrays(Framework):
     name = "NumPy"
+    entry = "run_numpy"
 
     def describe(self, array: Any) -> Description:
         if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
@@ -42,9 +43,6 @@ class NumPyArrays(Framework):
 
     def export(self, array: Any) -> Any:
         return id(array) + _MORE_HEADER
-
-    def entry(self, binding: Binding) -> Call:
-        return binding.run_numpy
 
     def data_address(self, array: Any) -> int:
         return int(array.ctypes.data)
@@ -92,7 +90,7 @@ _DIALECT = Dialect(
     {"ndarray": np.ndarray, "readable": FRAMEWORK.readable},
     numpy_dtype,
     extra=lambda spec: allocator(spec.nbytes),
-    is_numpy=True,
+    entry=FRAMEWORK.entry,
 )
 _IN_PLACE = Parameter(
     "type({a}) is ndarray and {a}.dtype == dtype{i}",

@@ -17,6 +17,7 @@ _ALIGN_FROM_BYTES, _CACHE_LINE = 256 * 2**10, 64
 # From here malloc maps fresh pages each time, and clearing them takes longer than most kernels.
 REUSE_FROM_BYTES, _MOST_SPARE_BYTES = 32 * 2**20, 512 * 2**20
 
+_MADV_FREE = 8  # some builds of Python leave it out of mmap
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 _spare: deque[np.ndarray] = deque(maxlen=1)
@@ -56,5 +57,5 @@ class _Loan:
 
 def _give_back(pages: np.ndarray) -> None:
     # Only pages that the system may take when it is short of memory are kept.
-    if _madvise(pages.ctypes.data, pages.nbytes, mmap.MADV_FREE) == 0:
+    if _madvise(pages.ctypes.data, pages.nbytes, _MADV_FREE) == 0:
         _spare.append(pages)

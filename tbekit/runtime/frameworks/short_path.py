@@ -73,12 +73,12 @@ class Dialect:
     dtype: Callable[[str], Any]
     extra: Callable[[TensorSpec], Any] = lambda spec: None
     condition: str = "True"
-    is_numpy: bool = False
+    entry: str = "run"
 
     def sized(self, binding: Binding) -> tuple[Any, ...]:
         """What changes with the shapes: the entry point, then each output's shape and extra."""
         facts = [fact for spec in binding.outputs for fact in (spec.shape, self.extra(spec))]
-        return binding.run_numpy if self.is_numpy else binding.run, *facts
+        return getattr(binding.entries, self.entry), *facts
 
 
 class _Lookup(NamedTuple):
@@ -125,7 +125,7 @@ def write_call(
         sized = dialect.sized(source.at(()))
     else:
         lookup = _Lookup.of(source)
-        run = source.entries and source.entries[dialect.is_numpy]
+        run = source.entries and getattr(source.entries, dialect.entry)
         sized = _ByShapes(source, dialect, lookup)
     make = _maker(template, dialect, tuple(parameters), len(source.inputs), lookup)
     dtypes = [dialect.dtype(spec.dtype) for spec in source.inputs + source.outputs]
