@@ -71,7 +71,7 @@ def plan_cpu(problem: Problem, arch: str, rules: CpuRules) -> Iterator[Branch]:
 
 def _narrowed(problem: Problem) -> Problem:
     problem = copy_halves_as_bits(compare_halves_as_integers(scale_products(problem)))
-    problem = narrow_indices(problem, f"int{8 * min(4, widest_type(problem))}")
+    problem = narrow_indices(problem, f"int{8 * widest_type(problem)}")
     # Beside wider values, narrow terms would have to be packed.
     only_bytes = all(itemsize(access.buffer.dtype) == 1 for access in problem.full_accesses)
     return narrow_integer_sums(problem, "int16" if only_bytes else "int32", MOST_TREE_TERMS)
