@@ -15,6 +15,25 @@ EXPORT int __tvm_ffi_set_num_threads(void *module, Argument *args, int count, Ar
   return 0;
 }
 
+/* What the generated direct call cannot do itself: call through a pointer, and return one. */
+typedef int64_t Word;
+__attribute__((weak)) int tbekit_direct_call(Word, Word, Word, Word, Word *answer);
+
+Word tbekit_apply(Word (*function)(Word, Word, Word, Word), Word a, Word b, Word c, Word d) {
+  return function(a, b, c, d);
+}
+
+static Word direct_call(Word holder, Word args, Word count, Word keywords) {
+  Word answer;
+  tbekit_direct_call(holder, args, count, keywords, &answer);
+  return answer;
+}
+
+EXPORT int __tvm_ffi_direct_call(void *module, Argument *args, int count, Argument *result) {
+  *result = (Argument){.kind = 1, .value = tbekit_direct_call ? (Word)direct_call : 0};
+  return 0;
+}
+
 int tbekit_call(Call *call, int64_t device, int64_t scratch_bytes) {
   void *scratch = scratch_bytes ? aligned_alloc(64, scratch_bytes) : NULL;
   if (scratch_bytes && !scratch) return fail("MemoryError", "no memory for the kernel's scratch");

@@ -17,18 +17,18 @@ from tbekit.build.entry import (
     function,
     required,
 )
-from tbekit.schedules.control import Expr, bind, equal, loop, typed, view
+from tbekit.schedules.control import Expr, bind, equal, keep, loop, typed, view
 
-_NAME = "__tvm_ffi_run_numpy"
+RUN_NUMPY = "__tvm_ffi_run_numpy"
 # Where NumPy's C ABI keeps these, in 8-byte words, after an object header of two.
-_DATA, _RANK, _SHAPE, _FLAGS = 2, 3, 4, 8
+OBJECT_TYPE, DATA, _RANK, _SHAPE, DTYPE, _FLAGS = 1, 2, 3, 4, 7, 8
 _C_CONTIGUOUS, _WRITEABLE = 0x1, 0x400
 _ARGUMENT_WORDS = 2  # of a tvm-ffi argument: its kind, then its value
 
 
 def numpy_entry(call: Call) -> dict[str, Any]:
     """As `run`, with the address of each array object. Only the caller can check their dtypes."""
-    return {_NAME: function(_NAME, FFI_PARAMETERS, lambda *given: _forward(call, *given))}
+    return {RUN_NUMPY: function(RUN_NUMPY, FFI_PARAMETERS, lambda *given: _forward(call, *given))}
 
 
 def _forward(call: Call, module: Expr, args: Expr, count: Expr, result: Expr) -> None:
@@ -41,25 +41,29 @@ def _forward(call: Call, module: Expr, args: Expr, count: Expr, result: Expr) ->
         T.buffer_store(passed, given[word], [word])
     for place, argument in enumerate(call.arguments):
         word = bind((first + place) * _ARGUMENT_WORDS)
-        fields = T.Bind(tirx.reinterpret("handle", given[word + 1]))
+        array = keep(given[word + 1])
         flags = _C_CONTIGUOUS | _WRITEABLE * argument.is_output
-        require(equal(view(fields, "int32")[2 * _FLAGS] & flags, flags))
-        _write(passed, word, [BARE_TENSOR, _dl_tensor(fields, argument.spec.dtype)])
+        require(equal(words_at(array, "int32")[2 * _FLAGS] & flags, flags))
+        write_words(passed, word, [BARE_TENSOR, _dl_tensor(array, argument.spec.dtype)])
     extern(RUN, module, T.address_of(passed[0]), count, result)
 
 
-def _dl_tensor(fields: Expr, name: str) -> Expr:
+def _dl_tensor(array: Expr, name: str) -> Expr:
     """The address of a DLTensor for the array, with neither strides nor an offset."""
-    dtype, words = tvm_ffi.dtype(name), view(fields, "int64")
+    dtype, words = tvm_ffi.dtype(name), words_at(array)
     packed_dtype = dtype.type_code | dtype.bits << 8 | dtype.lanes << 16
-    rank = view(fields, "int32")[2 * _RANK].astype("int64")
+    rank = words_at(array, "int32")[2 * _RANK].astype("int64")
     rank_and_dtype = rank + typed(packed_dtype << 32, "int64")
-    content = [words[_DATA], DEVICE_TYPES["llvm"], rank_and_dtype, words[_SHAPE], 0, 0]
+    content = [words[DATA], DEVICE_TYPES["llvm"], rank_and_dtype, words[_SHAPE], 0, 0]
     tensor = T.alloc_buffer((len(content),), "int64")
-    _write(tensor, 0, content)
+    write_words(tensor, 0, content)
     return tirx.reinterpret("int64", T.address_of(tensor[0]))
 
 
-def _write(buffer: Any, first: Any, words: Sequence[Any]) -> None:
+def words_at(address: Expr, dtype: str = "int64") -> Any:
+    return view(T.Bind(tirx.reinterpret("handle", address)), dtype)
+
+
+def write_words(buffer: Any, first: Any, words: Sequence[Any]) -> None:
     for place, word in enumerate(words):
         T.buffer_store(buffer, typed(word, "int64"), [first + place])

@@ -13,6 +13,7 @@ from tvm.tirx.script import builder as T
 
 from tbekit.build import toolchain
 from tbekit.build.calls import Call
+from tbekit.build.direct_call import direct_call
 from tbekit.build.entry import entry, extern, function
 from tbekit.build.numpy_entry import numpy_entry
 from tbekit.descriptors.sizes import ceil_div, most
@@ -68,6 +69,7 @@ def _lower_llvm(call: Call) -> tuple[Functions, Functions]:
             "tbekit_tasks", {"call": "handle", **numbers, "private": "handle"}, run_tasks
         ),
         **numpy_entry(call),
+        **direct_call(call),
     }
 
 

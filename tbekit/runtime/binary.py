@@ -37,6 +37,7 @@ class Binary:
     def __init__(self, inputs: Specs, outputs: Specs, library: Library, target: str) -> None:
         self.inputs, self.outputs = inputs, outputs
         self.dimensions = Dimensions(inputs)
+        self._library = library
         self._bindings = Bounded()
         specs, on_gpu = inputs + outputs, target == "cuda"
         self._patterns = [(self.dimensions.pattern(spec.shape), spec.dtype) for spec in specs]
@@ -54,6 +55,12 @@ class Binary:
                 self.entries = self._for_large
             elif most(nbytes) <= KEEP_GIL_BYTES:
                 self.entries = self._for_small
+
+    def direct_call(self) -> int:
+        """The address of a CPU binary's direct call, or 0. That never releases the GIL."""
+        if self.entries is not self._for_small:
+            return 0
+        return int(self._library.function("direct_call", release_gil=False)())
 
     def at(self, sizes: Sizes) -> Binding:
         """For arrays of the kernel's own shapes."""

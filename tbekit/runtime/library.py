@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from tbekit.errors import TbeError
 from tbekit.runtime import threads
@@ -24,7 +25,7 @@ class Library:
         if variant.target == "llvm":
             threads.follow(self)
 
-    def function(self, name: str, release_gil: bool) -> Callable[..., None]:
+    def function(self, name: str, release_gil: bool) -> Callable[..., Any]:
         function = self._module.get_function(name)
         function.release_gil = release_gil
         return function

@@ -1,5 +1,11 @@
 """Arrays as users hold them, in each framework."""
 
+import contextlib
+import gc
+import sys
+import types
+import weakref
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -92,6 +98,29 @@ def test_numpy_bfloat16_is_not_confused_with_its_bits(target):
         np.testing.assert_array_equal(kernel(x), SUMS.astype(x.dtype), strict=True)
     with pytest.raises(TbeError, match="uint16"):
         kernel(x.view(np.uint16))
+
+
+@pytest.mark.only("llvm")
+def test_small_calls_keep_no_reference(kernel):
+    """They are made by the binary itself, whether it takes the input or hands it back."""
+    inputs = X.copy(), X[:3].copy(), X.astype("f8")
+    watched = (*inputs, X.dtype, np.empty)
+
+    def counts():
+        for x in inputs[::-1] * 50:
+            with contextlib.suppress(TbeError):
+                kernel(x)
+        gc.collect()
+        return list(map(sys.getrefcount, watched))
+
+    kernel(X)
+    assert isinstance(kernel.__call__, types.BuiltinFunctionType)
+    result = kernel(X)
+    np.testing.assert_array_equal(result, SUMS, strict=True)
+    dropped = weakref.ref(result)
+    del result
+    assert dropped() is None
+    assert counts() == counts()
 
 
 def test_several_outputs(target):

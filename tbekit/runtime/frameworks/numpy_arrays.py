@@ -9,6 +9,7 @@ import numpy as np
 from tbekit.descriptors.tensors import TensorSpec
 from tbekit.errors import TbeError
 from tbekit.runtime.binary import Binary, Binding, Call
+from tbekit.runtime.direct_call import builtin
 from tbekit.runtime.frameworks.base import Description, Framework, check_contiguous, dense_order
 from tbekit.runtime.frameworks.numpy_results import allocator
 from tbekit.runtime.frameworks.short_path import Dialect, Parameter, write_call
@@ -54,7 +55,16 @@ class NumPyArrays(Framework):
             return None
         parameters = [_COPIED if copies else _IN_PLACE] * len(source.inputs)
         parameters += [_IN_PLACE] * len(source.outputs)
-        return write_call(_DIALECT, source, parameters, checked)
+        call = write_call(_DIALECT, source, parameters, checked)
+        if (
+            isinstance(source, Binding)
+            or copies
+            or _MORE_HEADER
+            or not (code := source.direct_call())
+        ):
+            return call
+        dtypes = [numpy_dtype(spec.dtype) for spec in source.inputs + source.outputs]
+        return builtin(code, call, source.outputs[0].shape, dtypes)
 
     def traits(self, array: Any) -> Hashable:
         return array.shape, array.dtype, array.flags.carray or array.strides
