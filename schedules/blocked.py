@@ -14,8 +14,11 @@ from tvm import te, tirx
 from tbekit.descriptors.layouts import Layout
 from tbekit.descriptors.sizes import is_fixed, most, possibly
 from tbekit.schedules import nodes
+from tbekit.schedules.axes import select_axes, simplify_axes
+from tbekit.schedules.formulas import op
 from tbekit.schedules.nodes import Affine, Bound, Node, node
 from tbekit.schedules.problem import Axis, Problem
+from tbekit.schedules.splitting import read_back, to_scratch
 from tbekit.schedules.tensors import expression_of, extent_from, row_major_strides, shape_of
 
 _STORED, _FROM_PLAIN, _TO_PLAIN = "stored_blocked", "plain_as_blocked", "blocked_as_plain"
@@ -135,22 +138,49 @@ def mask_padding(problem: Problem) -> Problem:
 
 def trim_padding(problem: Problem) -> Problem:
     """End an outer reduced axis where its padding starts, so that its terms need no mask."""
-    reductions = [value for value in problem.nodes if value.op == "reduce"]
-    if not reductions or len(problem.row_stores) < len(problem.stores):
-        return problem
-    for test in (value for value in problem.nodes if value.op == "lt"):
+    for test in _masks(problem):
         position, limit = test.args
-        if (position.op, limit.op) != ("index", "const") or position.attr.offset != 0:
-            continue
         for axis in problem.reduced:
             alone = position.attr.strides == tuple(int(a == axis) for a in range(len(problem.axes)))
             outer = axis + 1 < len(problem.axes) and is_fixed(problem.axes[axis].extent)
             shortens = outer and 0 < limit.attr < problem.axes[axis].extent
-            if alone and shortens and all(_is_masked(each, test) for each in reductions):
+            if alone and shortens:
                 axes = [*problem.axes]
                 axes[axis] = Axis(limit.attr, reduced=True)
                 return trim_padding(_passing(replace(problem, axes=tuple(axes)), test))
     return problem
+
+
+def last_block_apart(problem: Problem) -> tuple[Problem, ...]:
+    """For one sweep of plain reductions: the blocks without padding, then the last. Or nothing."""
+    [sweep], outer = problem.sweeps, problem.reduced[0]
+    blocks = problem.axes[outer].extent - 1
+    axes = (*problem.axes[:outer], Axis(blocks, reduced=True), *problem.axes[outer + 1 :])
+    farthest = [axis.longest - 1 for axis in axes]
+    tests = [t for t in _masks(problem) if t.args[0].attr.at(farthest) < t.args[1].attr]
+    if not tests:
+        return ()
+    stores = [to_scratch(problem, problem.kept, nodes.part(r)) for r in sweep.reductions]
+    totals = {s.value: op(s.value.args[0].attr.kind, read_back(s), s.value) for s in stores}
+    last = problem.with_values(nodes.substitute([s.value for s in problem.stores], totals))
+    last = last.over(axes, lambda a: replace(a, offset=a.offset + blocks * a.strides[outer]))
+    last = select_axes(last, [axis for axis in range(len(axes)) if axis != outer])
+    return simplify_axes(_passing(Problem(axes, tuple(stores)), tests[0])), simplify_axes(last)
+
+
+def _masks(problem: Problem) -> list[Node]:
+    """The tests `position < limit` without which no term counts, if only rows are stored."""
+    reductions = [value for value in problem.nodes if value.op == "reduce"]
+    if not reductions or len(problem.row_stores) < len(problem.stores):
+        return []
+    return [
+        test
+        for test in problem.nodes
+        if test.op == "lt"
+        and [arg.op for arg in test.args] == ["index", "const"]
+        and test.args[0].attr.offset == 0
+        and all(_is_masked(reduction, test) for reduction in reductions)
+    ]
 
 
 def _is_masked(reduction: Node, test: Node) -> bool:

@@ -29,10 +29,10 @@ def split(problem: Problem, shared: Collection[int]) -> Iterator[Problem]:
         partials: list[Store] = []
         merged: dict[Node, Node] = {}
         for reduction in sweep.reductions:
-            stores = [_to_scratch(problem, wide, value) for value in nodes.parts(reduction)]
-            terms = list(map(_read_back, stores))
+            stores = [to_scratch(problem, wide, value) for value in nodes.parts(reduction)]
+            terms = list(map(read_back, stores))
             if peak and sweep is sweeps[0] and partials:
-                stores, terms = _rescaled(stores[0], peak, _read_back(partials[0]), merged[peak])
+                stores, terms = _rescaled(stores[0], peak, read_back(partials[0]), merged[peak])
             merges = _merges(reduction, terms, precise=len(problem.sweeps) == 1)
             merged.update(zip(nodes.parts(reduction), merges, strict=True))
             partials += stores
@@ -40,12 +40,12 @@ def split(problem: Problem, shared: Collection[int]) -> Iterator[Problem]:
         if not merged:
             continue
         needed = () if sweep is sweeps[-1] else merged
-        saved = [_to_scratch(problem, problem.kept, value) for value in needed]
+        saved = [to_scratch(problem, problem.kept, value) for value in needed]
         results = (*saved, *(problem.row_stores if sweep is last else ()))
         yield simplify_axes(
             select_axes(_given(Problem(problem.axes, results), totals | merged), wide)
         )
-        totals |= {store.value: _read_back(store) for store in saved}
+        totals |= {store.value: read_back(store) for store in saved}
 
 
 def _merges(reduction: Node, terms: Sequence[Node], precise: bool) -> list[Node]:
@@ -91,7 +91,7 @@ def _rescaled(
     finite = op("max", peak, float(np.finfo(peak.dtype).min))
     [total] = nodes.substitute([partial.value], {peak: finite})
     [scale] = nodes.substitute([term], {x: of_chunk, peak: of_row})
-    return [replace(partial, value=total)], [op("mul", _read_back(partial), scale)]
+    return [replace(partial, value=total)], [op("mul", read_back(partial), scale)]
 
 
 def axis_to_cut(problem: Problem, candidates: Sequence[int], chunks: int) -> int:
@@ -108,7 +108,7 @@ def _given(problem: Problem, known: dict[Node, Node]) -> Problem:
     return problem.with_values(nodes.substitute([store.value for store in problem.stores], known))
 
 
-def _to_scratch(problem: Problem, axes: Sequence[int], value: Node) -> Store:
+def to_scratch(problem: Problem, axes: Sequence[int], value: Node) -> Store:
     strides = [0] * len(problem.axes)
     for place, axis in enumerate(axes):
         strides[axis] = math.prod(problem.axes[inner].extent for inner in axes[place + 1 :])
@@ -116,5 +116,5 @@ def _to_scratch(problem: Problem, axes: Sequence[int], value: Node) -> Store:
     return Store(Access(buffer, Affine(tuple(strides))), value)
 
 
-def _read_back(store: Store) -> Node:
+def read_back(store: Store) -> Node:
     return node("load", store.value.dtype, attr=store.access)

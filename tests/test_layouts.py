@@ -108,6 +108,21 @@ def test_operator_on_a_layout(target, call):
     target.check(call)
 
 
+@pytest.mark.sampled(cuda=0.3)
+@each_call(
+    case(op, blocked("FRACTAL_NZ", (2, 251, 533), "ND", dtype, block), [1, 4])
+    for op, dtype, block in [
+        ("reduce_max_d", "bfloat16", 8),
+        ("reduce_mean_d", "float16", 16),
+        ("reduce_mean_d", "int8", 8),
+        ("reduce_prod_d", "float16", 8),
+        ("reduce_all_d", "bool", 16),
+    ]
+)
+def test_many_blocks_before_the_padded_one(target, call):
+    target.check(call)
+
+
 def conversions():
     types = ("float32", "float16", "int8", "bfloat16", "int64", "bool")
     for ((format, shape, plain), block, _), dtype in zip(LAYOUTS, types, strict=True):

@@ -178,6 +178,12 @@ def test_first_of_equals_from_every_position(target, op, axis):
         np.testing.assert_array_equal(target.run(kernel, x)[0], np.arange(333))
 
 
+def test_product_of_many_short_runs_stays_in_range(target):
+    x = np.tile(f32([4, 0.25, 1]), (200, 7, 1))
+    kernel = target.kernel(case("reduce_prod_d", tensor(x.shape), [0, 2]))
+    assert target.run(kernel, x)[0].tolist() == [1] * 7
+
+
 @pytest.mark.parametrize("dtype", [f32, f16, f64, "int32"])
 def test_first_of_equals_in_long_rows(target, dtype):
     """Long enough for the CPU to skip what cannot win. Some rows rise in steps, then stay level."""

@@ -28,6 +28,7 @@ from tbekit.schedules.cpu.plan import Nest
 from tbekit.schedules.cpu.processors import PROCESSORS, Processor
 from tbekit.schedules.cpu.rules import MOST_BLOCK, MOST_SPLITS, MOST_TREE_TERMS, CpuRules
 from tbekit.schedules.cpu.scenarios import attempts
+from tbekit.schedules.cpu.short_runs import easier_parts
 from tbekit.schedules.narrowing import narrow_indices, narrow_integer_sums
 from tbekit.schedules.problem import Problem
 from tbekit.schedules.products import scale_products
@@ -52,6 +53,12 @@ def plan_cpu(problem: Problem, arch: str, rules: CpuRules) -> Iterator[Branch]:
     def planned(part: Problem) -> Nest:
         return _nest(_narrowed(part), processor, rules)
 
+    if parts := () if rules.batch_invariant else easier_parts(problem):
+        plans = (plan_cpu(part, arch, rules) for part in parts)
+        branches = [next(branch for branch in plan if surely(branch.when)) for plan in plans]
+        steps = tuple(step for branch in branches for step in branch.steps)
+        yield Branch(steps, True, branches[0].splits)
+        return
     for scenario, splits in attempts(Scenario(problem), planned, rules):
         if not possibly(scenario.when):
             continue
