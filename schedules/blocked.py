@@ -12,7 +12,7 @@ from typing import Any
 from tvm import te, tirx
 
 from tbekit.descriptors.layouts import Layout
-from tbekit.descriptors.sizes import is_fixed, most, possibly
+from tbekit.descriptors.sizes import is_fixed, least, most, possibly
 from tbekit.schedules import nodes
 from tbekit.schedules.axes import select_axes, simplify_axes
 from tbekit.schedules.formulas import op
@@ -169,7 +169,7 @@ def last_block_apart(problem: Problem) -> tuple[Problem, ...]:
 
 
 def _masks(problem: Problem) -> list[Node]:
-    """The tests `position < limit` without which no term counts, if only rows are stored."""
+    """The tests `rising position < limit` that every term needs, if only rows are stored."""
     reductions = [value for value in problem.nodes if value.op == "reduce"]
     if not reductions or len(problem.row_stores) < len(problem.stores):
         return []
@@ -179,6 +179,7 @@ def _masks(problem: Problem) -> list[Node]:
         if test.op == "lt"
         and [arg.op for arg in test.args] == ["index", "const"]
         and test.args[0].attr.offset == 0
+        and all(least(stride) >= 0 for stride in test.args[0].attr.strides)
         and all(_is_masked(reduction, test) for reduction in reductions)
     ]
 

@@ -24,6 +24,7 @@ VARIATIONS: dict[str, Sequence[Changes]] = {
         {"totals_bytes": 16 * KIB},
         {"tile_bytes": 16 * KIB, "run_bytes": 2 * KIB},
         {"prefetch": False},
+        {"short_runs": False},
         {"skip_vectors": 256},
         {"instructions_per_thread": 4000},
         {"instructions_per_thread": 32000},

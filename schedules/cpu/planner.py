@@ -53,7 +53,8 @@ def plan_cpu(problem: Problem, arch: str, rules: CpuRules) -> Iterator[Branch]:
     def planned(part: Problem) -> Nest:
         return _nest(_narrowed(part), processor, rules)
 
-    if parts := () if rules.batch_invariant else easier_parts(problem):
+    regroups = rules.short_runs and not rules.batch_invariant
+    if regroups and (parts := easier_parts(problem)):
         plans = (plan_cpu(part, arch, rules) for part in parts)
         branches = [next(branch for branch in plan if surely(branch.when)) for plan in plans]
         steps = tuple(step for branch in branches for step in branch.steps)

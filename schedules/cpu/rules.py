@@ -27,5 +27,6 @@ class CpuRules:
     stream_bytes: int = 8 * KIB  # the least in each
     halves: bool = True  # the same for short rows, by taking distant ones together
     skip_vectors: int = 1024  # in a row, for `skips`: no gain at 500, and a fifth at 6,000
+    short_runs: bool = True  # rows made of many are taken in the steps of short_runs.py
     layout_rank: int = 0  # which lane layout to take, counted from the cheapest by estimate
     batch_invariant: bool = False  # the order of a row's terms must not depend on the kept axes

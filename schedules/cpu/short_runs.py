@@ -1,6 +1,7 @@
 """Rows that are many short runs, far apart, as when N and a small W of NCW are reduced."""
 
 from tbekit.descriptors.dtypes import itemsize
+from tbekit.descriptors.sizes import KIB
 from tbekit.schedules.blocked import last_block_apart
 from tbekit.schedules.nodes import part
 from tbekit.schedules.problem import Problem
@@ -8,7 +9,7 @@ from tbekit.schedules.splitting import split
 
 _MANY_RUNS = 32  # no gain at 16, on Zen 3
 _INPUT_PER_SCRATCH = 16
-_LEAST_MASKED_BYTES = 256 * 1024  # for a further step to pay
+_LEAST_MASKED_BYTES = 256 * KIB  # for a further step to pay
 
 
 def easier_parts(problem: Problem) -> tuple[Problem, ...]:
@@ -27,7 +28,9 @@ def easier_parts(problem: Problem) -> tuple[Problem, ...]:
         pays = size <= 2 and problem.traffic >= _LEAST_MASKED_BYTES
         return last_block_apart(problem) if pays else ()
     # Runs of 16 values or 32 bytes transpose well. Others are up to five times quicker as columns.
-    awkward = run * size < 32 and run != 16
+    # Wide values gain only while their partial results stay in the first cache.
+    gains = size <= 2 or problem.traffic // runs <= 32 * KIB
+    awkward = run * size < 32 and run != 16 and gains
     partial_bytes = sum(itemsize(part(reduction).dtype) for reduction in sweep.reductions)
     small_scratch = runs * size >= _INPUT_PER_SCRATCH * partial_bytes
     return tuple(split(problem, [last])) if awkward and small_scratch else ()

@@ -61,4 +61,5 @@ def _runs(arrays: Sequence[Expr]) -> Expr:
 
 
 def _apply(*words: Any) -> Expr:
+    """Call a function of up to four words. They go in registers, so spare ones do no harm."""
     return keep(T.call_extern("int64", "tbekit_apply", *(typed(word, "int64") for word in words)))

@@ -57,7 +57,7 @@ class Binary:
                 self.entries = self._for_small
 
     def direct_call(self) -> int:
-        """The address of a CPU binary's direct call, or 0. That never releases the GIL."""
+        """The address of a CPU binary's direct call, or 0. It keeps the GIL, so must be brief."""
         if self.entries is not self._for_small:
             return 0
         return int(self._library.function("direct_call", release_gil=False)())

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 _NAME, _FASTCALL_WITH_KEYWORDS = b"kernel", 0x82
+_SIGNATURE = b"kernel(*inputs, out=None, ori_shape=None)\n--\n\n"
 _new_builtin = ctypes.PYFUNCTYPE(
     ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
 )(("PyCFunction_NewEx", ctypes.pythonapi))
@@ -37,10 +38,10 @@ def builtin(
     api = ctypes.pythonapi.PyObject_Vectorcall, ctypes.pythonapi.Py_DecRef
     objects = usual, np.ndarray, np.empty, shape, dtypes[-1], *dtypes[:-1]
     # A PyMethodDef. It lies in the table, since Python reads it until the function is gone.
-    definition = [_address(_NAME), code, _FASTCALL_WITH_KEYWORDS, 0]
+    definition = [_address(_NAME), code, _FASTCALL_WITH_KEYWORDS, _address(_SIGNATURE)]
     words = [*map(_address, api), *map(id, objects), *definition]
     table = np.array(words, np.uint64).view(_Addresses)
-    table.owned = objects
+    table.owned, table.flags.writeable = objects, False
     call: Callable[..., Any] = _new_builtin(table[-len(definition) :].ctypes.data, table, None)
     return call
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import inspect
 import sys
 import types
 import weakref
@@ -115,6 +116,7 @@ def test_small_calls_keep_no_reference(kernel):
 
     kernel(X)
     assert isinstance(kernel.__call__, types.BuiltinFunctionType)
+    assert "out" in inspect.signature(kernel.__call__).parameters
     result = kernel(X)
     np.testing.assert_array_equal(result, SUMS, strict=True)
     dropped = weakref.ref(result)

@@ -56,12 +56,10 @@ class NumPyArrays(Framework):
         parameters = [_COPIED if copies else _IN_PLACE] * len(source.inputs)
         parameters += [_IN_PLACE] * len(source.outputs)
         call = write_call(_DIALECT, source, parameters, checked)
-        if (
-            isinstance(source, Binding)
-            or copies
-            or _MORE_HEADER
-            or not (code := source.direct_call())
-        ):
+        # A direct call would learn that an input needs a copy from a refusal, which is slow.
+        if isinstance(source, Binding) or copies or _MORE_HEADER:
+            return call
+        if not (code := source.direct_call()):
             return call
         dtypes = [numpy_dtype(spec.dtype) for spec in source.inputs + source.outputs]
         return builtin(code, call, source.outputs[0].shape, dtypes)
