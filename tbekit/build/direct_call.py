@@ -15,6 +15,7 @@ from tbekit.runtime.direct_call import Table
 from tbekit.schedules.control import Expr, all_of, equal, keep, typed, when
 
 _NAME = "tbekit_direct_call"
+_KIND_ORDER_AND_NUMBER = 3  # the word of a dtype that holds these
 # Those of METH_FASTCALL, and where to put what it returns.
 _PARAMETERS = dict.fromkeys(("holder", "args", "count", "keywords", "answer"), "int64")
 
@@ -40,7 +41,7 @@ def _body(inputs: int, holder: Expr, args: Expr, count: Expr, keywords: Expr, an
         for _ in when(all_of(*(equal(words_at(a)[OBJECT_TYPE], table.ndarray) for a in arrays))):
             dtypes = (words[len(table) + place] for place in range(inputs))
             pairs = zip(arrays, dtypes, strict=True)
-            for _ in when(all_of(*(equal(words_at(a)[DTYPE], dtype) for a, dtype in pairs))):
+            for _ in when(all_of(*(_same_dtype(words_at(a)[DTYPE], dtype) for a, dtype in pairs))):
                 shape_and_dtype = start + 8 * Table._fields.index("shape")
                 result = _apply(table.call, table.empty, shape_and_dtype, 2, 0)
                 for _ in when(equal(result, 0)):  # no memory
@@ -49,6 +50,11 @@ def _body(inputs: int, holder: Expr, args: Expr, count: Expr, keywords: Expr, an
                     reply(result)
                 _apply(table.release, result, 0, 0, 0)
     write_words(words_at(answer), 0, [_apply(table.call, table.usual, args, count, keywords)])
+
+
+def _same_dtype(first: Expr, second: Expr) -> Expr:
+    """An unpickled array has a dtype object of its own."""
+    return equal(*(words_at(dtype)[_KIND_ORDER_AND_NUMBER] for dtype in (first, second)))
 
 
 def _runs(arrays: Sequence[Expr]) -> Expr:

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import inspect
+import pickle
 import sys
 import types
 import weakref
@@ -49,6 +50,7 @@ NUMPY_FORMS = {
     "reversed": lambda: X[::-1].copy()[::-1],
     "broadcast": lambda: np.broadcast_to(SUMS[:, None] / 6, X.shape),
     "big-endian": lambda: X.astype(">f4"),
+    "unpickled": lambda: pickle.loads(pickle.dumps(X)),
     "other producer": lambda: Foreign(X),
     "other producer, strided": lambda: Foreign(X.T.copy().T),
 }
@@ -66,6 +68,7 @@ def test_numpy_forms(kernel, form):
     [
         (X[:3], "shape"),
         (X.astype("float64"), "dtype float64"),
+        (X.view("int32"), "dtype int32"),
         (X.tolist(), "is a list"),
         (np.ma.masked_less(X, 3), "masked"),
     ],
