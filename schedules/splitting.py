@@ -94,12 +94,15 @@ def _rescaled(
     return [replace(partial, value=total)], [op("mul", read_back(partial), scale)]
 
 
-def axis_to_cut(problem: Problem, candidates: Sequence[int], chunks: int) -> int:
-    """The outermost axis that gives about `chunks` even chunks, or else the longest."""
+def axis_to_cut(
+    problem: Problem, candidates: Sequence[int], chunks: int, enough: float = math.inf
+) -> int:
+    """The outermost axis that gives even `chunks` or is long `enough`, or else the longest."""
     even = (
         axis
         for axis in candidates
-        if problem.axes[axis].extent >= 8 * chunks or problem.axes[axis].extent % chunks == 0
+        if problem.axes[axis].extent >= min(8 * chunks, enough)
+        or problem.axes[axis].extent % chunks == 0
     )
     return next(even, max(candidates, key=lambda axis: problem.axes[axis].extent))
 

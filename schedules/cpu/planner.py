@@ -212,7 +212,8 @@ def _shared_axis(nest: Nest, rules: CpuRules) -> tuple[Problem, int, Flag] | Non
     if not (candidates and possibly(wanted := chunks > 1)):
         return None
     chunks = within(chunks, 2, MOST_SPLITS, usual=2)  # so that the merge suits any number
-    axis = axis_to_cut(nest.typical.problem, candidates, typical(chunks))
+    # Cutting an inner axis shortens the runs that are read, which costs more than fewer chunks.
+    axis = axis_to_cut(nest.typical.problem, candidates, typical(chunks), enough=2 * MOST_SPLITS)
     extent = problem.axes[axis].extent
     least = nest.plan.lanes if axis == nest.plan.lane_axis else 1
     tree = least * nest.plan.terms
