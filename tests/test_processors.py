@@ -130,6 +130,25 @@ def test_exp_from_underflow_to_overflow(build, dtype, reach):
     np.testing.assert_allclose(run(x)[0], expected, 3 * info.eps, info.smallest_subnormal)
 
 
+@pytest.mark.skipif(not shutil.which("bochs"), reason="needs bochs")
+@each_call(
+    [
+        case("softmax_v2", tensor((64, 1000)), 1),
+        case("reduce_sum_d", tensor((64, 4096), "bfloat16"), 1),
+        case("arg_max_d", tensor((4, 50257)), 1),
+    ]
+)
+def test_avx512_takes_far_fewer_instructions_than_avx2(call, tmp_path):
+    def instructions(arch):
+        with tbekit.build_config(arch=arch, kernel_dir=tmp_path / arch):
+            kernel = call.entry_point(*call.args, **call.kwargs)
+        outputs = [np.empty(s.shape, Element(s.dtype).dtype) for s in kernel.outputs]
+        [library] = (tmp_path / arch).glob("*.so")
+        return bochs.run(library, [*reference.sample_inputs(kernel), *outputs], tmp_path)[1]
+
+    assert instructions("x86-64-v4") < 0.7 * instructions("x86-64-v3")
+
+
 def test_random_call(check, number, pytestconfig):
     check(random_call(random.Random(f"{pytestconfig.option.seed} {number}")))
 
