@@ -1,5 +1,6 @@
 """The operators: an entry point with TBE's signature, and a compute function, for each."""
 
+from tbekit import compiler  # noqa: F401
 from tbekit.ops.exponentials import (
     log_softmax_v2,
     log_softmax_v2_compute,

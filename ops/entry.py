@@ -15,6 +15,7 @@ from tbekit.build import build, lower
 from tbekit.descriptors.attributes import is_sequence, parse_flag, parse_kernel_name
 from tbekit.descriptors.tensors import TENSOR_KEYS, TensorSpec
 from tbekit.errors import TbeError
+from tbekit.runtime.lifetime import undisturbed
 from tbekit.schedules import auto_schedule
 
 Parameters = ParamSpec("Parameters")
@@ -74,7 +75,8 @@ class Operator(Generic[Parameters]):
         try:
             arguments = self._bind(args, kwargs)
             parse_kernel_name(arguments["kernel_name"])
-            yield self._state(**arguments), arguments  # type: ignore[call-arg]
+            with undisturbed():
+                yield self._state(**arguments), arguments  # type: ignore[call-arg]
         except TbeError as error:
             raise type(error)(f"{self.__name__}: {error}") from None
 

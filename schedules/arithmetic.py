@@ -8,7 +8,7 @@ from tvm import tirx
 
 from tbekit.descriptors.dtypes import HALVES, is_float
 from tbekit.schedules.control import Expr, keep
-from tbekit.schedules.nodes import Node
+from tbekit.schedules.nodes import Node, walk
 
 _PLAIN = {
     "add": tirx.Add,
@@ -117,10 +117,14 @@ class Values:
         self.known: dict[Node, Expr] = {}
 
     def __getitem__(self, node: Node) -> Expr:
-        if node not in self.known:
-            value = self._given(node)
-            if value is None:
-                args = [self[arg] for arg in node.args]
-                value = self._arithmetic.apply(node.op, node.dtype, args, node.attr)
+        known = self.known
+        for each in () if node in known else walk([node], self._is_computed):
+            if each not in known:
+                args = [known[arg] for arg in each.args]
+                known[each] = self._arithmetic.apply(each.op, each.dtype, args, each.attr)
+        return known[node]
+
+    def _is_computed(self, node: Node) -> bool:
+        if node not in self.known and (value := self._given(node)) is not None:
             self.known[node] = value
-        return self.known[node]
+        return node not in self.known

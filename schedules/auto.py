@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from tvm import te
 
 from tbekit.config import current_config, target_of
+from tbekit.runtime.lifetime import undisturbed
 from tbekit.schedules import blocked, planning, rewrites
 from tbekit.schedules.axes import simplify_axes
 from tbekit.schedules.nodes import Buffer
@@ -23,6 +24,7 @@ class Schedule:
     batch_invariant: bool
 
 
+@undisturbed()
 def auto_schedule(
     outputs: te.Tensor | Sequence[te.Tensor], like: Schedule | None = None
 ) -> Schedule:

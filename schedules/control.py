@@ -15,6 +15,7 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from tbekit.descriptors.sizes import Extent, Size, constant_part, divisor
+from tbekit.runtime.lifetime import checkpoint
 from tbekit.schedules.nodes import Affine
 from tbekit.schedules.problem import Problem
 from tbekit.schedules.tensors import dtype_of
@@ -75,14 +76,12 @@ def keep(value: Expr) -> Expr:
     It passes through a register-sized buffer, because TVM analyses whatever is bound to a name:
     slowly on long chains, and with errors on vector comparisons and on divisions by zero.
     """
+    checkpoint()
     if isinstance(value, tvm.ir.Var | tirx.IntImm | tirx.FloatImm | tirx.Broadcast):
         return value
-    dtype = dtype_of(value)
-    if dtype.startswith("boolx"):  # no buffer holds these
+    if dtype_of(value).startswith("boolx"):  # no buffer holds these
         return value
-    cell = T.alloc_buffer((1,), dtype, scope="local")
-    T.buffer_store(cell, value, [0])
-    return cell[0]
+    return Variable(value).peek()
 
 
 def cast(value: Int, dtype: str) -> Int:
@@ -189,16 +188,20 @@ def when(flag: Flag) -> Iterator[None]:
         yield
 
 
-def view(pointer: Expr, dtype: str, scope: str = "global") -> Any:
+def view(pointer: Expr, dtype: str) -> Any:
     """The memory at `pointer`, as a flat array of `dtype` with no promise of alignment."""
-    return T.decl_buffer((tirx.const(2**62, "int64"),), dtype, data=pointer, scope=scope, align=1)
+    # T.decl_buffer would open a frame, and a few hundred nested ones overflow the stack.
+    shape = (tirx.const(2**62, "int64"),)
+    buffer = tirx.decl_buffer(shape, dtype, scope="global", data_alignment=1, layout=None)
+    T.add_to_parent(tirx.DeclBuffer(buffer, data=pointer))
+    return buffer
 
 
 class Variable:
     """A value that loops and branches can update. The compiler keeps it in a register."""
 
     def __init__(self, value: Expr) -> None:
-        self._cell = T.alloc_buffer((1,), dtype_of(value), scope="local")
+        self._cell = T.alloc_buffer((1,), dtype_of(value), scope="local", layout=None)
         self.set(value)
 
     def get(self) -> Expr:

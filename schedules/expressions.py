@@ -13,6 +13,7 @@ from tbekit.errors import TbeError
 from tbekit.schedules import formulas, nodes
 from tbekit.schedules.indices import Space
 from tbekit.schedules.nodes import Affine, Combiner, Node, node
+from tbekit.schedules.ordering import parts_first
 from tbekit.schedules.tensors import dtype_of
 
 _OPERATIONS = {
@@ -59,19 +60,39 @@ def computed_in(dtype: str) -> str:
     return "float32" if dtype in HALVES else dtype
 
 
-class Translator:
-    """`variables` places the stage's axes in `space`, and `read` gives the tensors it reads."""
+def operands_of(expr: Any) -> list[Any]:
+    """The values that an expression is computed from, without a load's indices."""
+    if isinstance(expr, tvm.ir.Call):
+        return [] if expr.op.name.endswith("tensor_load") else list(expr.args)
+    if isinstance(expr, tirx.Cast):
+        return [expr.value]
+    return [getattr(expr, field) for field in _FIELDS if hasattr(expr, field)]
 
-    def __init__(self, space: Space, variables: dict[Any, Affine], read: Read) -> None:
-        self._space, self._variables, self._read = space, variables, read
+
+class Translator:
+    """`variables` places the stage's axes in `space`, and `read` gives the tensors it reads.
+
+    `met` is told of each expression before it is translated.
+    """
+
+    def __init__(
+        self, space: Space, variables: dict[Any, Affine], read: Read, met: Callable[[Any], None]
+    ) -> None:
+        self._space, self._variables, self._read, self._met = space, variables, read, met
         self._known: dict[Any, Node] = {}  # expressions share their parts
 
     def value(self, expr: Any) -> Node:
         if isinstance(expr, tirx.IntImm | tirx.FloatImm):  # as keys, 1 and True would be one
             return self._convert(expr)
-        if expr not in self._known:
-            self._known[expr] = self._convert(expr)
+        for each in parts_first([expr], self._unknown_operands):
+            if each not in self._known:
+                self._known[each] = self._convert(each)
         return self._known[expr]
+
+    def _unknown_operands(self, expr: Any) -> list[Any]:
+        self._met(expr)
+        operands = () if expr in self._known else operands_of(expr)
+        return [each for each in operands if not isinstance(each, tirx.IntImm | tirx.FloatImm)]
 
     def reduction(self, body: Any, index: int, has_axes: bool) -> Node:
         """One result of a Reduce. Without axes, each row has a single term."""
@@ -125,10 +146,10 @@ class Translator:
             if name == "tensor_load":
                 tensor, *indices = expr.args
                 return self._read(tensor, self._space.position(tensor, indices, self._variables))
-            op, operands = _FUNCTIONS.get(name), list(expr.args)
+            op = _FUNCTIONS.get(name)
         else:
             name, op = type(expr).__name__, _OPERATIONS.get(type(expr))
-            operands = [getattr(expr, field) for field in _FIELDS if hasattr(expr, field)]
+        operands = operands_of(expr)
         if op == "reinterpret" and (declared in HALVES or dtype_of(operands[0]) in HALVES):
             name, op = "the bits of a half-precision number", None
         if op is None:

@@ -1,6 +1,7 @@
 """Reads one result of a te graph over a set of axes, inlining all that can be inlined."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from tbekit.schedules import blocked, nodes
 from tbekit.schedules.axes import select_axes
 from tbekit.schedules.expressions import Translator, computed_in
 from tbekit.schedules.indices import Space
+from tbekit.schedules.limits import MOST_OPERATIONS
 from tbekit.schedules.nodes import Access, Affine, Bound, Buffer, Node, node
 from tbekit.schedules.problem import Axis, Problem, Store
 from tbekit.schedules.tensors import Key, dtype_of, extent_from, key_of, row_major_strides, shape_of
@@ -24,15 +26,17 @@ Digits = Sequence[Sequence[int]]  # for each axis of a tensor, the extents that 
 Position = tuple[Affine, ...]
 
 _MOST_NESTED_STAGES = 24  # each takes about ten of Python's thousand frames
+_FEW = 8  # positions at which a stage is computed anew
 
 
 class Buffers:
-    """The memory behind a graph's arguments, and behind reductions that later steps read."""
+    """The memory behind a graph's arguments, and behind results that later steps read."""
 
-    def __init__(self) -> None:
+    def __init__(self, cuts: set[Key]) -> None:
+        self.cuts = cuts  # stages that are saved even where they could be inlined
         self.arguments: dict[Key, Buffer] = {}
         self._saved: dict[Key, Buffer] = {}
-        self.reductions: dict[Buffer, te.Tensor] = {}
+        self.results: dict[Buffer, te.Tensor] = {}
 
     def argument(self, tensor: te.Tensor) -> Buffer:
         dtype = parse_dtype(dtype_of(tensor), f"tensor {tensor.name!r}: dtype")
@@ -44,12 +48,16 @@ class Buffers:
         dtype, size = computed_in(dtype_of(tensor)), math.prod(shape_of(tensor))
         fresh = Buffer(f"saved{len(self._saved)}", dtype, size, scratch=True)
         buffer = self._saved.setdefault(key_of(tensor), fresh)
-        self.reductions[buffer] = tensor
+        self.results[buffer] = tensor
         return buffer
 
 
 class _TooDeep(Exception):
     """Unwinds the stack, so that the tensor and position in `args` are read first."""
+
+
+class TooLarge(Exception):
+    """`args` has a stage that is read at many positions, and so is worth saving."""
 
 
 class Reader:
@@ -67,10 +75,12 @@ class Reader:
         self._values: dict[tuple[Key, Position], Node] = {}
         self._matches: dict[int, int] = {}  # from own axes to the domain's
         self._depth = 0
+        self._met: set[tuple[Any, Position]] = set()
 
     def problem(self, result: te.Tensor, buffer: Buffer) -> Problem | None:
         """The problem that stores `result`, or None if its axes are not those of the domain."""
         tensor, at = blocked.computed_as(result), self._own_position()
+        self._result = key_of(tensor)
         value = self._read_without_recursing_far(tensor, at)
         if value.op == "round_to" and value.attr == buffer.dtype:
             value = value.args[0]  # the store rounds
@@ -137,6 +147,8 @@ class Reader:
                 f"tensor {tensor.name!r} comes from a {type(tensor.op).__name__}, which the "
                 "schedules cannot compute; use compute"
             )
+        if key_of(tensor) in self._buffers.cuts and key_of(tensor) != self._result:
+            return self._load(self._buffers.saved(tensor), tensor, at)
         if not (domain := domain_of(tensor)):
             return blocked.mark_padding(tensor, self._inline(tensor, at), self._bounds(tensor, at))
         if domain != self._domain or not self._claim_row(tensor, at):
@@ -165,11 +177,24 @@ class Reader:
         # Only a blocked view reaches outside a tensor, and it guards every load under it.
         guarded = blocked.reads_padding(tensor) or not self._is_inside(tensor, at)
         read = self._read if guarded else partial(self._checked_read, tensor)
-        translator = Translator(self._space, variables, read)
+        translator = Translator(self._space, variables, read, partial(self._count, at))
         body = tensor.op.body[tensor.value_index]
         if isinstance(body, tirx.Reduce):
             return translator.reduction(body, tensor.value_index, bool(domain_of(tensor)))
         return translator.value(body)
+
+    def _count(self, at: Position, expr: Any) -> None:
+        self._met.add((expr, at))
+        if len(self._met) <= MOST_OPERATIONS:
+            return
+        readings = Counter(key for key, _ in self._values if key[0].input_tensors)
+        often = [key for key, n in readings.items() if n > _FEW and key not in self._buffers.cuts]
+        if not often:
+            raise TbeError(
+                f"the graph takes over {MOST_OPERATIONS} operations for each element in one pass; "
+                "write its longest expressions as several stages, or as reductions"
+            )
+        raise TooLarge(min(often, key=readings.__getitem__))
 
     def _claim_row(self, reduction: te.Tensor, at: Position) -> bool:
         """Whether `at` is the current row, once the own axes in it are matched accordingly."""
@@ -240,7 +265,9 @@ def domain_of(tensor: te.Tensor) -> Domain:
 
 
 def _constant(bound: object, reduction: te.Tensor) -> Any:
-    extent = extent_from(tvm.sym.Analyzer().simplify(bound))
+    extent = extent_from(bound)
+    if extent is None:
+        extent = extent_from(tvm.sym.Analyzer().simplify(bound))
     if extent is None:
         raise TbeError(f"reduction {reduction.name!r} has a symbolic range; give plain integers")
     return extent

@@ -9,6 +9,7 @@ from tbekit.descriptors.sizes import least, most
 from tbekit.schedules import nodes
 from tbekit.schedules.formulas import TESTS
 from tbekit.schedules.nodes import Combiner, Node, cast, const, node
+from tbekit.schedules.ordering import parts_first
 from tbekit.schedules.problem import Problem
 
 _INTEGER_TYPES = ("int8", "int16", "int32", "int64")
@@ -20,7 +21,7 @@ def narrow_indices(problem: Problem, narrowest: str) -> Problem:
 
     def reach(source: Node) -> float:
         if source.op == "select":
-            return max(map(reach, source.args[1:]))
+            return max(map(reach, nodes.arms(source)))
         if source.op == "const":
             return abs(source.attr)
         if source.op != "index" or min(map(least, (source.attr.offset, *source.attr.strides))) < 0:
@@ -92,25 +93,35 @@ def narrow_integer_sums(problem: Problem, narrowest: str, tree_terms: int) -> Pr
     return problem.rewritten(rule)
 
 
-def _magnitude(value: Node) -> float:
+def _magnitude(root: Node) -> float:
     """A bound on the size of an int64 value and of every step towards it."""
-    if value.op == "const":
-        return abs(value.attr)
-    if value.op == "cast" and not is_float(value.args[0].dtype):
-        return max(map(abs, integer_range(value.args[0].dtype)))
-    if value.op not in ("add", "sub", "mul", "min", "max", "select"):
-        return math.inf
-    a, b = (max(_magnitude(arg), 1) for arg in value.args[-2:])
-    if value.op in ("add", "sub"):
-        return b if value.args[0] is const(0, value.dtype) else a + b
-    return a * b if value.op == "mul" else max(a, b)
+    bounds: dict[Node, float] = {}
+    for value in parts_first([root], _operands):
+        if value.op == "const":
+            bounds[value] = abs(value.attr)
+        elif value.op == "cast" and not is_float(value.args[0].dtype):
+            bounds[value] = max(map(abs, integer_range(value.args[0].dtype)))
+        elif not _operands(value):
+            return math.inf
+        else:
+            a, b = (max(bounds[arg], 1) for arg in _operands(value))
+            is_negation = value.op in ("add", "sub") and value.args[0] is const(0, value.dtype)
+            bound = b if is_negation else {"add": a + b, "sub": a + b, "mul": a * b}.get(value.op)
+            bounds[value] = min(bound or max(a, b), 2**63)
+    return bounds[root]
 
 
-def _retyped(value: Node, dtype: str) -> Node:
-    if value.op == "const":
-        return const(value.attr, dtype)
-    if value.op == "index":
-        return node("index", dtype, attr=value.attr)
-    if value.op == "cast":
-        return cast(value.args[0], dtype)
-    return node(value.op, dtype, *value.args[:-2], *(_retyped(a, dtype) for a in value.args[-2:]))
+def _operands(value: Node) -> tuple[Node, ...]:
+    """The operands that have the value's own type, for the operations that can be narrowed."""
+    return value.args[-2:] if value.op in ("add", "sub", "mul", "min", "max", "select") else ()
+
+
+def _retyped(root: Node, dtype: str) -> Node:
+    done: dict[Node, Node] = {}
+    for value in parts_first([root], _operands):
+        if value.op == "cast":
+            done[value] = cast(value.args[0], dtype)
+        else:
+            args = *value.args[:-2], *map(done.__getitem__, _operands(value))
+            done[value] = node(value.op, dtype, *args, attr=value.attr)
+    return done[root]

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tbekit.schedules.ordering import parts_first
+
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
@@ -164,18 +166,13 @@ def cost(value: Node) -> int:
 
 def walk(roots: Iterable[Node], enter: Callable[[Node], bool] = lambda _: True) -> Iterator[Node]:
     """Each reachable node once, arguments first. Arguments are skipped where `enter` is false."""
-    seen: set[Node] = set()
+    return parts_first(roots, lambda current: current.args if enter(current) else ())
 
-    def visit(current: Node) -> Iterator[Node]:
-        if current not in seen:
-            seen.add(current)
-            if enter(current):
-                for arg in current.args:
-                    yield from visit(arg)
-            yield current
 
-    for root in roots:
-        yield from visit(root)
+def arms(value: Node) -> list[Node]:
+    """What a value may be, through any number of selects."""
+    reached = parts_first([value], lambda each: each.args[1:] if each.op == "select" else ())
+    return [each for each in reached if each.op != "select"]
 
 
 def rewrite(roots: Sequence[Node], rule: Callable[[Node], Node]) -> list[Node]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from tvm import te
 
@@ -9,11 +10,13 @@ from tbekit.descriptors.shapes import parse_shape
 from tbekit.descriptors.sizes import typical
 from tbekit.errors import TbeError
 from tbekit.schedules import blocked, nodes
-from tbekit.schedules.graph import Buffers, Domain, Reader, domain_of, folded
+from tbekit.schedules.graph import Buffers, Domain, Reader, TooLarge, domain_of, folded
 from tbekit.schedules.indices import NotLinear
+from tbekit.schedules.limits import PASS_REDUCTIONS, PASS_STAGES, checked_producers, cuts
 from tbekit.schedules.nodes import Buffer, Node, node, with_strides
+from tbekit.schedules.ordering import parts_first
 from tbekit.schedules.problem import Problem
-from tbekit.schedules.tensors import Key, key_of, shape_of
+from tbekit.schedules.tensors import Key, key_of, producers, shape_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,44 +29,42 @@ class _Piece:
     def result(self) -> Buffer:
         return self.problem.stores[0].access.buffer
 
-    @property
+    @cached_property
     def needs(self) -> list[Buffer]:
         return [b for b in self.problem.buffers if b.scratch and b is not self.result]
 
 
 def partition(outputs: Sequence[te.Tensor]) -> tuple[list[Problem], dict[Key, Buffer]]:
     """The problems that compute `outputs`, and the buffer behind each argument."""
-    for tensor in producers(outputs):
+    tensors = checked_producers(outputs)
+    for tensor in tensors:
         parse_shape(shape_of(tensor), f"the shape of tensor {tensor.name!r}")
-    buffers, pieces = Buffers(), {}
+    buffers, pieces = Buffers(cuts(tensors)), {}
     for output in outputs:
         if isinstance(output.op, te.PlaceholderOp):
             raise TbeError(f"output {output.name!r} is a placeholder; give a computed tensor")
     wanted = [(output, buffers.argument(output)) for output in outputs]
     for tensor, buffer in wanted:  # which grows
         if buffer not in pieces:
-            pieces[buffer] = piece = _Piece(_read(tensor, buffer, buffers))
-            wanted += [(buffers.reductions[need], need) for need in piece.needs]
+            pieces[buffer] = piece = _piece(tensor, buffer, buffers)
+            wanted += [(buffers.results[need], need) for need in piece.needs]
     return list(_reusing_saved(_grouped(list(pieces.values())))), buffers.arguments
 
 
-def producers(outputs: Sequence[te.Tensor]) -> Iterator[te.Tensor]:
-    """Every tensor of the graph, inputs first."""
-    seen: set[Key] = set()
-    stack = [(output, False) for output in reversed(outputs)]
-    while stack:
-        tensor, expanded = stack.pop()
-        if expanded:
-            yield tensor
-        elif key_of(tensor) not in seen:
-            seen.add(key_of(tensor))
-            stack += [(tensor, True), *((t, False) for t in reversed(tensor.op.input_tensors))]
+def _piece(result: te.Tensor, buffer: Buffer, buffers: Buffers) -> _Piece:
+    while True:
+        try:
+            return _Piece(_read(result, buffer, buffers))
+        except TooLarge as large:
+            buffers.cuts.update(large.args)
 
 
 def _read(result: te.Tensor, buffer: Buffer, buffers: Buffers) -> Problem:
     """Over the axes of the latest reduction that it can share a pass with, or else its own."""
     digits = [[n] if n != 1 else [] for n in shape_of(blocked.computed_as(result))]
-    domains: list[Domain] = [domain_of(tensor) for tensor in producers([result])]
+    loaded = buffers.cuts - {key_of(result)}
+    inlined = producers([result], lambda tensor: key_of(tensor) not in loaded)
+    domains: list[Domain] = [domain_of(t) for t in inlined if key_of(t) not in loaded]
     for domain in dict.fromkeys(filter(None, reversed(domains))):
         try:
             problem = Reader(buffers, domain, digits).problem(result, buffer)
@@ -88,16 +89,13 @@ def _read(result: te.Tensor, buffer: Buffer, buffers: Buffers) -> Problem:
 
 def _grouped(pieces: list[_Piece]) -> list[Problem]:
     """Each round takes the piece that the longest chain waits for, and all that can join it."""
-
-    def chain(piece: _Piece) -> int:
-        if piece not in chains:
-            waiting = (other for other in pieces if piece.result in other.needs)
-            chains[piece] = 1 + max(map(chain, waiting), default=0)
-        return chains[piece]
-
-    chains: dict[_Piece, int] = {}
+    by_result = {piece.result: piece for piece in pieces}
+    chains = dict.fromkeys(pieces, 1)
+    for piece in reversed([*parts_first(pieces, lambda p: map(by_result.__getitem__, p.needs))]):
+        for need in map(by_result.__getitem__, piece.needs):
+            chains[need] = max(chains[need], chains[piece] + 1)
     left = sorted(
-        pieces, key=lambda p: (-chain(p), not p.problem.reduced, -typical(p.problem.size))
+        pieces, key=lambda p: (-chains[p], not p.problem.reduced, -typical(p.problem.size))
     )
     problems = []
     while left:
@@ -106,11 +104,20 @@ def _grouped(pieces: list[_Piece]) -> list[Problem]:
         problem = first.problem
         left.remove(first)
         for piece in others:
+            if _is_full(problem):
+                break
             if joined := _joined(problem, piece.problem):
                 problem = joined
                 left.remove(piece)
         problems.append(problem)
     return problems
+
+
+def _is_full(problem: Problem) -> bool:
+    reductions = sum(value.op == "reduce" for value in problem.nodes)
+    return max(reductions, len(problem.stores)) >= 2 * PASS_REDUCTIONS or (
+        len(problem.nodes) >= 2 * PASS_STAGES
+    )
 
 
 def _reusing_saved(problems: Sequence[Problem]) -> Iterator[Problem]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from tbekit.descriptors.dtypes import is_float
-from tbekit.descriptors.sizes import KIB, Flag, possibly, surely
+from tbekit.descriptors.sizes import KIB, Flag, surely
 from tbekit.schedules.cpu.planner import plan_cpu
 from tbekit.schedules.cpu.rules import CpuRules
 from tbekit.schedules.cuda.planner import plan_cuda
@@ -65,10 +65,13 @@ def _rules_for(problem: Problem, rules: Any) -> Any:
 
 def _reachable(branches: Iterable[Branch]) -> tuple[Branch, ...]:
     """The branches that can be the first to hold."""
-    found: dict[Flag, Branch] = {}
+    found: list[Branch] = []
+    settled: set[Flag] = {False}  # conditions under which an earlier branch is sure to be taken
     for branch in branches:
-        if possibly(branch.when):
-            found.setdefault(branch.when, branch)
-        if surely(branch.when):
-            return tuple(found.values())
+        if branch.when not in settled:
+            found.append(branch)
+        if not any(step.is_refusable for step in branch.steps):
+            settled.add(branch.when)
+            if surely(branch.when):
+                return tuple(found)
     raise AssertionError("a planner's last branch must suit every size")

@@ -42,7 +42,7 @@ def scale_products(problem: Problem) -> Problem:
 
 def _is_whole(factor: Node) -> bool:
     if factor.op == "select":
-        return all(map(_is_whole, factor.args[1:]))
+        return all(map(_is_whole, nodes.arms(factor)))
     if factor.op == "const":
         return float(factor.attr).is_integer()
     return factor.op == "cast" and factor.args[0].dtype not in _FORMATS

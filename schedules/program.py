@@ -13,6 +13,7 @@ from tbekit.schedules.problem import Problem
 class Step:
     problem: Problem
     plan: Any  # the target's frozen plan
+    is_refusable: bool = False  # some devices of its architecture cannot run it
 
     @property
     def axes(self) -> str:
@@ -65,6 +66,10 @@ class Program:
     def steps(self) -> tuple[Step, ...]:
         return tuple(step for branch in self.branches for step in branch.steps)
 
+    @cached_property
+    def written(self) -> set[Buffer]:
+        return {store.access.buffer for step in self.steps for store in step.problem.stores}
+
     def has_neighbour(self, step: Step, side: int) -> bool:
         """Whether a call that runs `step` runs another before it (side 0) or after it (side -1)."""
         return all(branch.steps[side] is not step for branch in self.choices[side])
@@ -76,7 +81,8 @@ class Program:
         if not all(step.problem.is_fixed for step in self.steps):
             return {"strategy": "dynamic", "plans": list(map(str, self.branches))}
         first, splits = self.steps[0], self.branches[0].splits
-        return vars(first.plan) | {"splits": splits, "steps": len(self.steps), "axes": first.axes}
+        steps = sum(len(choice[0].steps) for choice in self.choices)
+        return vars(first.plan) | {"splits": splits, "steps": steps, "axes": first.axes}
 
 
 def _shown(extent: Extent) -> str:

@@ -28,9 +28,8 @@ def mark_shifted_exponentials(problem: Problem) -> Problem:
 
 
 def _is_nonpositive(value: Node) -> bool:
-    if value.op == "mul":
-        factor = value.args[1]
-        return factor.op == "const" and factor.attr >= 0 and _is_nonpositive(value.args[0])
+    while value.op == "mul" and value.args[1].op == "const" and value.args[1].attr >= 0:
+        value = value.args[0]
     if value.op != "sub" or value.args[1].op != "part":
         return False
     reduction = value.args[1].args[0]

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tvm import te, tirx
@@ -9,6 +10,7 @@ from tvm import te, tirx
 from tbekit.descriptors.layouts import Shape
 from tbekit.descriptors.sizes import Extent, Size
 from tbekit.errors import TbeError
+from tbekit.schedules.ordering import parts_first
 
 Key = tuple[Any, int]
 _SIZES: dict[Any, Size] = {}  # by the variables that stand for them in graphs
@@ -17,6 +19,13 @@ _SIZES: dict[Any, Size] = {}  # by the variables that stand for them in graphs
 def key_of(tensor: te.Tensor) -> Key:
     """What to file a tensor under, since TVM refuses to compare those of rank 0."""
     return tensor.op, tensor.value_index
+
+
+def producers(
+    outputs: Sequence[te.Tensor], enter: Callable[[te.Tensor], bool]
+) -> Iterator[te.Tensor]:
+    """Each tensor once, inputs first. Those under a tensor are skipped where `enter` is false."""
+    return parts_first(outputs, lambda t: t.op.input_tensors if enter(t) else (), key_of)
 
 
 def expression_of(extent: Extent) -> Any:

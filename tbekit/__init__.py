@@ -5,8 +5,9 @@ from types import ModuleType
 from typing import Any
 
 from tbekit.config import PathLike, build_config
-from tbekit.errors import TbeError, needing_the_compiler
+from tbekit.errors import TbeError
 from tbekit.runtime.kernel import Kernel
+from tbekit.runtime.lifetime import undisturbed
 from tbekit.runtime.store import load
 from tbekit.runtime.threads import get_num_threads, set_num_threads
 from tbekit.version import __version__
@@ -43,5 +44,5 @@ def tune(name: str, kernel_dir: PathLike | None = None) -> Kernel:
 def __getattr__(name: str) -> ModuleType:
     if name not in _SUBMODULES:
         raise AttributeError(f"module 'tbekit' has no attribute {name!r}")
-    with needing_the_compiler("use tbekit.load on kernels built elsewhere"):
+    with undisturbed():
         return importlib.import_module(f"tbekit.{name}")

@@ -60,8 +60,8 @@ def tune(name: str, kernel_dir: PathLike | None = None) -> Kernel:
     waiting = [candidate for candidate in waiting if records.same_computation(candidate, stored)]
     winners = []
     for arch, plans in groupby(waiting, lambda candidate: candidate.variants[0].arch):
-        if not hardware.obstacle(arch):
-            best = _fastest([store.unstored(candidate) for candidate in plans]).variant
+        if usable := [c for c in plans if not hardware.obstacle(arch, c.variants[0].plan)]:
+            best = _fastest([store.unstored(candidate) for candidate in usable]).variant
             winners.append(replace(best, plan=best.plan | {"tuned": True}))
     if not winners:
         raise TbeError(f"kernel {name} has no candidates that run here; build it with tune=True")

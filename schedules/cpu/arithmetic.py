@@ -1,13 +1,15 @@
 """Arithmetic on vectors, for LLVM."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from tbekit.descriptors.dtypes import is_float, itemsize
-from tbekit.schedules.arithmetic import WRAPPING, Arithmetic, balanced
+from tbekit.schedules.arithmetic import Arithmetic, balanced
 from tbekit.schedules.control import Expr, keep, run_time, typed
 from tbekit.schedules.cpu import functions
 from tbekit.schedules.cpu.processors import Processor
@@ -24,21 +26,17 @@ _INTRINSICS = {
     **{name: name for name in ("sqrt", "floor", "ceil", "trunc")},
 }
 _FUNCTIONS = {"log": functions.log, "tanh": functions.tanh, "erf": functions.erf}
+_helpers: ContextVar[dict[str, str]] = ContextVar("helpers")
 
 
-def _wrapping_function(op: str, bits: int, lanes: int) -> str:
-    kind = f"i{bits}" if lanes == 1 else f"<{lanes} x i{bits}>"
-    head = f"define linkonce_odr {kind} @{op}_int{bits}x{lanes}({kind} %a, {kind} %b) alwaysinline"
-    return f"{head} {{\n  %c = {op} {kind} %a, %b\n  ret {kind} %c\n}}\n"
-
-
-# TVM marks its own integer arithmetic as never overflowing, so these stand in for it.
-WRAPPING_FUNCTIONS = "".join(
-    _wrapping_function(op, bits, 2**power)
-    for op in WRAPPING
-    for bits in (32, 64)
-    for power in range(7)
-)
+@contextmanager
+def helper_functions() -> Iterator[dict[str, str]]:
+    """Collects the LLVM IR, by name, of the functions that the code built inside calls."""
+    token = _helpers.set({})
+    try:
+        yield _helpers.get()
+    finally:
+        _helpers.reset(token)
 
 
 def element_type(value: Expr) -> str:
@@ -107,7 +105,12 @@ class VectorArithmetic(Arithmetic):
         return joined(pieces, self.lanes)
 
     def wrapping(self, op: str, dtype: str, a: Expr, b: Expr) -> Expr:
-        return T.call_pure_extern(self.vector_type(dtype), f"{op}_{dtype}x{self.lanes}", a, b)
+        # TVM marks its own integer arithmetic as never overflowing.
+        name, bits = f"{op}_{dtype}x{self.lanes}", 8 * itemsize(dtype)
+        kind = f"i{bits}" if self.lanes == 1 else f"<{self.lanes} x i{bits}>"
+        head = f"define linkonce_odr {kind} @{name}({kind} %a, {kind} %b) alwaysinline"
+        _helpers.get()[name] = f"{head} {{\n  %c = {op} {kind} %a, %b\n  ret {kind} %c\n}}\n"
+        return T.call_pure_extern(self.vector_type(dtype), name, a, b)
 
     def from_half(self, bits: Expr, dtype: str) -> Expr:
         # Without the fence, LLVM moves selects to before the conversion, where they cost more.

@@ -244,9 +244,8 @@ class _SweepEmitter:
 
     def _prefetch(self, pack: Pack, nth: int) -> None:
         """While the costliest sweep computes, memory can bring what the others will need."""
-        nest, plan, axis = self._nest, self._plan, self._nest.group_axis
-        costliest = self._sweep is max(self._problem.sweeps, key=nest.work)
-        if not plan.prefetch or not costliest or axis is None:
+        plan, axis = self._plan, self._nest.group_axis
+        if not plan.prefetch or self._sweep is not self._nest.costliest or axis is None:
             return
         stored = [store.access for store in self._problem.stores]
         for access in self._problem.full_accesses:

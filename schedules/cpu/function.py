@@ -21,7 +21,7 @@ from tbekit.schedules.control import (
     view,
     with_parameters,
 )
-from tbekit.schedules.cpu.arithmetic import WRAPPING_FUNCTIONS
+from tbekit.schedules.cpu.arithmetic import helper_functions
 from tbekit.schedules.cpu.emitter import emit_tile
 from tbekit.schedules.cpu.memory import Array
 from tbekit.schedules.cpu.plan import Nest
@@ -77,11 +77,14 @@ def task_function(name: str, step: Step, processor: Processor) -> TaskFunction:
             buffer: Array(view(pointer, stored_as(buffer.dtype)), stored_as(buffer.dtype))
             for buffer, pointer in pointers.items()
         }
-        with T.attr(0, "pragma_import_llvm", tvm.ir.StringImm(WRAPPING_FUNCTIONS)):
+        with helper_functions() as helpers:
             # LLVM aligns spilled registers only in a frame that has an aligned array in use.
             _on_stack("uint8", 64).prefetch(0)
             for task in loop(count if nest.tasks != 1 else 1):
                 number = bind(first + task) if nest.tasks != 1 else 0
                 emit_tile(Tile(nest, processor, arrays, working.allocate, number))
+        if helpers:
+            with T.attr(0, "pragma_import_llvm", tvm.ir.StringImm("".join(helpers.values()))):
+                T.evaluate(0)
     function = with_parameters(builder.get(), sizes.values())
     return TaskFunction(function, tuple(sizes), nest.tasks, working.private_bytes)

@@ -166,6 +166,10 @@ class Nest:
         """Roughly the instructions that a sweep spends on each vector."""
         return sum(map(cost, self.computed(sweep))) + len(sweep.roots)
 
+    @cached_property
+    def costliest(self) -> Sweep:
+        return max(self.problem.sweeps, key=self.work)
+
     def converts_for_sum(self, sweep: Sweep) -> bool:
         """Whether a sweep converts floats, and multiplies none."""
         values = [value for value in self.computed(sweep) if is_float(value.dtype)]

@@ -7,6 +7,7 @@ from tbekit.runtime.hardware import compute_capability
 
 WARP = 32
 LOAD_BYTES = 16
+PORTABLE_CLUSTER = 8  # a partitioned card, or a smaller one, may refuse more
 
 
 @dataclass(frozen=True)
@@ -16,11 +17,12 @@ class Card:
     shared_bytes: int  # that one block can have
     largest_cluster: int = 1
     overlaps_launches: bool = False
+    least_shared_bytes: int = 0  # where later cards that run its code have less
 
 
 CARDS = {
     75: Card(72, 1024, 64 * KIB),
-    80: Card(108, 2048, 163 * KIB),
+    80: Card(108, 2048, 163 * KIB, least_shared_bytes=99 * KIB),
     86: Card(84, 1536, 99 * KIB),
     89: Card(142, 1536, 99 * KIB),
     90: Card(132, 2048, 227 * KIB, 16, True),

@@ -20,7 +20,7 @@ from tbekit.descriptors.sizes import (
     typical,
     within,
 )
-from tbekit.schedules.cuda.cards import WARP
+from tbekit.schedules.cuda.cards import PORTABLE_CLUSTER, WARP
 from tbekit.schedules.cuda.plan import MOST_THREADS, CudaPlan, Launch, lead_access
 from tbekit.schedules.cuda.rules import REGISTERS, Situation
 
@@ -159,7 +159,7 @@ def _holding(case: Situation, plan: CudaPlan) -> tuple[CudaPlan, Flag]:
     block = largest(1, rules.held_block // inner)
     # Some cards group only eight multiprocessors, so a larger cluster needs two blocks on each.
     doubles_up = registers_for(case, held, plan.vector, packs) * block * inner * 2 <= REGISTERS
-    most = choose(doubles_up, case.largest_cluster, min(case.largest_cluster, 8))
+    most = choose(doubles_up, case.largest_cluster, min(case.largest_cluster, PORTABLE_CLUSTER))
     plan = replace(plan, inner_threads=inner)
     # More threads help only where each one's turns can shrink with them.
     team = largest(plan.row_threads, needed, 1 if case.adaptive else wanted_team(case, plan))

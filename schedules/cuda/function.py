@@ -46,7 +46,6 @@ def kernel_function(name: str, program: Program, index: int) -> KernelFunction:
     follows, leads = (
         card.overlaps_launches and program.has_neighbour(step, side) for side in (0, -1)
     )
-    written = {store.access.buffer for each in program.steps for store in each.problem.stores}
     with IRBuilder() as builder, size_parameters() as sizes, T.prim_func():
         T.func_name(name)
         T.func_attr({"global_symbol": name, "calling_conv": _DEVICE_KERNEL})
@@ -57,7 +56,7 @@ def kernel_function(name: str, program: Program, index: int) -> KernelFunction:
             T.launch_thread("threadIdx.x", launch.most_threads) as thread,
         ):
             windows = {
-                b: Window(view(p, stored_as(b.dtype)), _load(b, launch, written))
+                b: Window(view(p, stored_as(b.dtype)), _load(b, launch, program.written))
                 for b, p in pointers.items()
             }
             if follows:

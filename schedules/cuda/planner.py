@@ -13,6 +13,7 @@ from tbekit.descriptors.sizes import (
     divisor,
     either,
     largest,
+    most,
     negated,
     possibly,
     smallest,
@@ -21,7 +22,7 @@ from tbekit.descriptors.sizes import (
     within,
 )
 from tbekit.schedules.axes import cut_axis
-from tbekit.schedules.cuda.cards import LOAD_BYTES, WARP, card_of
+from tbekit.schedules.cuda.cards import LOAD_BYTES, PORTABLE_CLUSTER, WARP, card_of
 from tbekit.schedules.cuda.direct import (
     exceeds_blocks,
     held_plan,
@@ -51,6 +52,9 @@ def plan_cuda(problem: Problem, arch: str, rules: CudaRules) -> Iterator[Branch]
         if not possibly(scenario.when):
             continue
         case = replace(whole, problem=scenario.problem)
+        if way is Way.ANY_SIZE:
+            portable = min(case.card.largest_cluster, PORTABLE_CLUSTER)
+            case = replace(case, card=replace(case.card, largest_cluster=portable))
         if branch := _split(case) if way is Way.SPLIT else _single(case, way):
             fits = (Launch(step.problem, step.plan).fits for step in branch.steps)
             yield replace(branch, when=both(scenario.when, branch.when, *fits))
@@ -75,7 +79,8 @@ def _single(case: Situation, way: Way) -> Branch | None:
     warps = ceil_div(launch.most_threads, WARP)
     at_once = min(REGISTERS // registers, case.card.threads) // (warps * WARP)
     plan = replace(launch.plan, blocks_at_once=max(1, min(at_once, 16)))
-    return Branch((Step(case.problem, plan),), when)
+    is_refusable = most(plan.cluster) > PORTABLE_CLUSTER
+    return Branch((Step(case.problem, plan, is_refusable),), when)
 
 
 def _part(case: Situation) -> Step:

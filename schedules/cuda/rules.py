@@ -121,7 +121,8 @@ class Situation:
             for s in self.problem.sweeps
         ]
         widened = 0 if self.revisits else 4 * sum(map(is_float32_sum, self.problem.nodes))
-        shared = self.card.shared_bytes * 3 // 4 // MOST_THREADS // max(4, sum(totals) + widened)
+        room = self.card.least_shared_bytes or self.card.shared_bytes
+        shared = room * 3 // 4 // MOST_THREADS // max(4, sum(totals) + widened)
         return min(vector, power_of_two_below(min(64 // max([4, *totals]), shared)))
 
     @cached_property

@@ -18,7 +18,7 @@ class Way(Enum):
     HELD = auto()
     SPLIT = auto()
     STREAMED = auto()
-    ANY_SIZE = auto()  # streamed, with 64-bit positions if they may be needed
+    ANY_SIZE = auto()  # streamed, on any card, with 64-bit positions if they may be needed
 
 
 def attempts(case: Situation) -> Iterator[tuple[Scenario, Way]]:

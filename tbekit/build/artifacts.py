@@ -19,6 +19,7 @@ from tbekit.errors import TbeError
 from tbekit.runtime import hardware, store
 from tbekit.runtime.artifact import Artifact, Variant
 from tbekit.runtime.kernel import Kernel
+from tbekit.runtime.lifetime import checkpoint, undisturbed
 from tbekit.schedules import Schedule
 from tbekit.schedules.planning import VARIATIONS, Changes, plan
 from tbekit.schedules.program import Program
@@ -35,6 +36,7 @@ def _arguments(schedule: Schedule, inputs: Tensors, outputs: Tensors) -> list[Ar
     ]
 
 
+@undisturbed()
 def lower(schedule: Schedule, inputs: Tensors, outputs: Tensors) -> str:
     """The loop nests as TVMScript. Nothing is compiled or written."""
     arguments = _arguments(schedule, inputs, outputs)
@@ -42,6 +44,7 @@ def lower(schedule: Schedule, inputs: Tensors, outputs: Tensors) -> str:
     return "\n".join(tvm.IRModule(each.steps).script() for each in lowered)
 
 
+@undisturbed()
 def build(
     schedule: Schedule, inputs: Tensors, outputs: Tensors, name: str, call: dict[str, Any] | None
 ) -> Kernel:
@@ -55,7 +58,9 @@ def build(
     blank = Artifact(name, *specs, call, (), _digest(schedule, arguments))
 
     def compiled(program: Program, **notes: Any) -> Variant:
-        source, binary = compile_program(lower_program(Call(program, arguments)))
+        lowered = lower_program(Call(program, arguments))
+        source, binary = compile_program(lowered)
+        notes |= {"shared_bytes": lowered.shared_bytes} if lowered.shared_bytes else {}
         return Variant(program.target, program.arch, program.describe() | notes, source, binary)
 
     variants, candidates = [], []
@@ -69,6 +74,7 @@ def build(
             plans = [compiled(p, rules=r) for r, p in _distinct(replanned, program.target).items()]
             variants.append(plans[0])
             candidates += [replace(blank, variants=(variant,)) for variant in plans]
+    checkpoint()
     kernel = store.publish(replace(blank, variants=tuple(variants)), config.kernel_dir)
     tuning.save_candidates(candidates, config.kernel_dir)
     # Candidates for another machine wait there for `tbekit.tune`.

@@ -1,6 +1,6 @@
 """The array that describes one call: where its buffers are, its sizes, and its branches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +10,20 @@ from tbekit.build.host_sizes import HostSizes
 from tbekit.descriptors.dtypes import itemsize
 from tbekit.descriptors.sizes import round_up
 from tbekit.descriptors.tensors import TensorSpec, dimensions_of
-from tbekit.schedules.control import Expr, Variable, bind, equal, typed, view, when
+from tbekit.schedules.control import (
+    Expr,
+    Flag,
+    Int,
+    Variable,
+    all_of,
+    bind,
+    equal,
+    typed,
+    view,
+    when,
+)
 from tbekit.schedules.nodes import Buffer
-from tbekit.schedules.program import Program, Step
+from tbekit.schedules.program import Branch, Program, Step
 
 _SCRATCH_SLOT, _LAUNCHER_SLOTS = 0, 3
 
@@ -47,6 +58,9 @@ class Call:
     def set(self, slots: Expr, owner: Any, value: Any) -> None:
         T.buffer_store(view(slots, "int64"), typed(value, "int64"), [self._slots[owner]])
 
+    def set_tensor(self, slots: Expr, place: Int, address: Expr) -> None:
+        T.buffer_store(view(slots, "int64"), address, [_LAUNCHER_SLOTS + place])
+
     def address(self, slots: Expr, buffer: Buffer) -> Expr:
         start = view(slots, "int64")[_SCRATCH_SLOT] if buffer.scratch else 0
         # Only a dynamic kernel's steps can name a tensor that is always empty, and never read it.
@@ -57,15 +71,19 @@ class Call:
     def sizes(self, slots: Expr) -> HostSizes:
         return HostSizes({each: self._get(slots, each) for each in self.dimensions})
 
-    def choose_branches(self, slots: Expr) -> Expr:
-        """Fill in the choices and the scratch offsets, and return the bytes of scratch."""
+    def choose_branches(self, slots: Expr, admits: Callable[[int], Flag]) -> Expr:
+        """Fill in the choices and the scratch offsets, and return the bytes of scratch.
+
+        `admits` asks the device about a step that it may refuse, by the step's number.
+        """
         total = Variable(typed(0, "int64"))
-        for choice, branches in enumerate(self.program.choices):
+        for choice in range(len(self.program.choices)):
             self.set(slots, choice, -1)
-            for number, branch in enumerate(branches):
-                for _ in when(self._get(slots, choice) < 0):
-                    sizes = self.sizes(slots)
-                    for _ in when(sizes(branch.when) > 0):
+        for choice, number, branch, steps in self._numbered():
+            for _ in when(number == 0 or self._get(slots, choice) < 0):
+                sizes = self.sizes(slots)
+                for _ in when(sizes(branch.when) > 0):
+                    for _ in when(all_of(*(admits(n) for n, step in steps if step.is_refusable))):
                         self.set(slots, choice, number)
                         for buffer in branch.scratch:
                             self.set(slots, buffer, total.get())
@@ -75,9 +93,15 @@ class Call:
 
     def chosen_steps(self, slots: Expr) -> Iterator[tuple[int, Step]]:
         """Each step with its number, inside the test that its branch is taken."""
+        for choice, number, _branch, steps in self._numbered():
+            is_only = len(self.program.choices[choice]) == 1
+            for _ in when(is_only or equal(self._get(slots, choice), number)):
+                yield from steps
+
+    def _numbered(self) -> Iterator[tuple[int, int, Branch, list[tuple[int, Step]]]]:
+        """Each branch after the number of its choice and its own, then its numbered steps."""
         first = 0
         for choice, branches in enumerate(self.program.choices):
             for number, branch in enumerate(branches):
-                for _ in when(equal(self._get(slots, choice), number)):
-                    yield from enumerate(branch.steps, first)
+                yield choice, number, branch, list(enumerate(branch.steps, first))
                 first += len(branch.steps)

@@ -15,16 +15,17 @@ from tbekit.runtime.direct_call import Table
 from tbekit.schedules.control import Expr, all_of, equal, keep, typed, when
 
 _NAME = "tbekit_direct_call"
+_MOST_INPUTS = 16  # with more, Python's own steps are a small part of a call
 _KIND_ORDER_AND_NUMBER = 3  # the word of a dtype that holds these
 # Those of METH_FASTCALL, and where to put what it returns.
 _PARAMETERS = dict.fromkeys(("holder", "args", "count", "keywords", "answer"), "int64")
 
 
 def direct_call(call: Call) -> dict[str, Any]:
-    """Only for fixed shapes and one result."""
-    if call.dimensions or sum(argument.is_output for argument in call.arguments) != 1:
+    """Only for fixed shapes, a few inputs and one result."""
+    inputs, results = len(call.arguments) - 1, sum(each.is_output for each in call.arguments)
+    if call.dimensions or results != 1 or inputs > _MOST_INPUTS:
         return {}
-    inputs = len(call.arguments) - 1
     return {_NAME: function(_NAME, _PARAMETERS, lambda *given: _body(inputs, *given))}
 
 

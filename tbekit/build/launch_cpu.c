@@ -1,17 +1,18 @@
 /* Shares the tasks of a step among OpenMP's threads, which PyTorch uses too. */
 #define _GNU_SOURCE
+#include <dlfcn.h>
 #include <fenv.h>
-#include <pthread.h>
 #include <stdlib.h>
 #include "launcher.h"
 
 int tbekit_tasks(Call *call, int64_t step, int64_t first, int64_t count,
                  void *private); /* generated */
 
-static int thread_limit;
+static int thread_limit, usable_cores; /* 0 where they are not set */
 
 EXPORT int __tvm_ffi_set_num_threads(void *module, Argument *args, int count, Argument *result) {
   thread_limit = args[0].value;
+  usable_cores = count > 1 ? args[1].value : 0;
   return 0;
 }
 
@@ -57,19 +58,62 @@ static int run_share(Call *call, int64_t step, int64_t tasks, int64_t bytes, int
   return 0;
 }
 
-#ifdef _OPENMP
-#include <omp.h>
-#pragma weak omp_pause_resource_all
+#ifdef THREADED
+/* GNU OpenMP's own interface, which LLVM's offers too. With pragmas, each compiler would bring in
+   a runtime of its own. */
+void GOMP_parallel(void (*work)(void *), void *data, unsigned threads, unsigned flags);
+int omp_get_max_threads(void), omp_get_num_threads(void), omp_get_thread_num(void);
+double omp_get_wtime(void);
+__attribute__((weak)) int omp_pause_resource_all(int kind);
+enum { PAUSE_SOFT = 1 };
+/* What pthread_atfork expands to. The handle drops the handlers when this library is unloaded. */
+int __register_atfork(void (*before)(void), void (*parent)(void), void (*child)(void), void *handle);
+extern void *__dso_handle;
 
 /* A child would wait for ever on the parent's threads, so they end before a fork. Where OpenMP is
    too old for that (before 5.0), the child runs on one thread. */
 static int pool_is_lost;
 static void before_fork(void) {
-  if (omp_pause_resource_all) omp_pause_resource_all(omp_pause_soft);
+  if (omp_pause_resource_all) omp_pause_resource_all(PAUSE_SOFT);
 }
 static void in_child(void) { pool_is_lost = !omp_pause_resource_all; }
 __attribute__((constructor)) static void watch_forks(void) {
-  pthread_atfork(before_fork, 0, in_child);
+  __register_atfork(before_fork, 0, in_child, __dso_handle);
+}
+
+/* OpenMP keeps a count for each thread. PyTorch sets a new thread's only when it is first asked. */
+static void ask_pytorch(void) {
+  void *torch = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
+  if (!torch) return;
+  int (*get_num_threads)(void) = dlsym(torch, "_ZN2at15get_num_threadsEv");
+  if (get_num_threads) get_num_threads();
+  dlclose(torch);
+}
+
+static int team_size(void) {
+  static __thread int has_asked;
+  if (pool_is_lost) return 1;
+  if (thread_limit) return thread_limit;
+  if (omp_get_max_threads() > 1 && !has_asked) has_asked = 1, ask_pytorch();
+  int threads = omp_get_max_threads();
+  return usable_cores && usable_cores < threads ? usable_cores : threads;
+}
+
+typedef struct {
+  Call *call;
+  int64_t step, tasks, bytes, most_threads;
+  double work_alone;
+  _Atomic int failed;
+} Team;
+
+static void run_member(void *data) {
+  Team *team = data;
+  int thread = omp_get_thread_num(), busy = omp_get_num_threads();
+  if (busy > team->most_threads) busy = team->most_threads;
+  double begun = omp_get_wtime();
+  if (thread < busy && run_share(team->call, team->step, team->tasks, team->bytes, thread, busy))
+    team->failed = 1;
+  if (thread == 0) team->work_alone = (omp_get_wtime() - begun) * busy;
 }
 
 /* A team waits for its slowest thread, which on a busy machine can take a hundred times as long as
@@ -78,30 +122,23 @@ static _Atomic double alone_until;
 static _Atomic int stalls;
 
 static int run_team(Call *call, int64_t step, int64_t tasks, int64_t bytes, int threads, int most) {
-  double start = omp_get_wtime(), work_alone = 0;
+  double start = omp_get_wtime();
   if (start < alone_until) return run_share(call, step, tasks, bytes, 0, 1);
-  int failed = 0;
+  Team team = {call, step, tasks, bytes, most};
   /* The team keeps its size, since OpenMP ends the threads that a smaller one leaves out. */
-#pragma omp parallel num_threads(threads) reduction(| : failed)
-  {
-    int thread = omp_get_thread_num(),
-        busy = omp_get_num_threads() < most ? omp_get_num_threads() : most;
-    double begun = omp_get_wtime();
-    if (thread < busy) failed = run_share(call, step, tasks, bytes, thread, busy);
-    if (thread == 0) work_alone = (omp_get_wtime() - begun) * busy;
-  }
+  GOMP_parallel(run_member, &team, threads, 0);
   double taken = omp_get_wtime() - start;
-  stalls = taken > 1e-3 + 2 * work_alone ? stalls + 1 : 0;
+  stalls = taken > 1e-3 + 2 * team.work_alone ? stalls + 1 : 0;
   if (stalls > 1) alone_until = start + 11 * taken;
-  return failed;
+  return team.failed;
 }
 #endif
 
 int tbekit_share(Call *call, int64_t step, int64_t tasks, int64_t most_threads, int64_t bytes) {
   int failed;
-#ifdef _OPENMP
-  int threads = pool_is_lost ? 1 : thread_limit ? thread_limit : omp_get_max_threads();
-  if (threads > 1 && most_threads > 1)
+#ifdef THREADED
+  int threads = most_threads > 1 ? team_size() : 1;
+  if (threads > 1)
     failed = run_team(call, step, tasks, bytes, threads, most_threads);
   else
 #endif

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import tvm_ffi
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
@@ -15,15 +14,18 @@ from tbekit.build.entry import (
     RUN,
     extern,
     function,
+    packed_dtype,
     required,
+    table,
 )
-from tbekit.schedules.control import Expr, bind, equal, keep, loop, typed, view
+from tbekit.schedules.control import Expr, bind, choose, equal, keep, loop, typed, view
 
 RUN_NUMPY = "__tvm_ffi_run_numpy"
 # Where NumPy's C ABI keeps these, in 8-byte words, after an object header of two.
 OBJECT_TYPE, DATA, _RANK, _SHAPE, DTYPE, _FLAGS = 1, 2, 3, 4, 7, 8
 _C_CONTIGUOUS, _WRITEABLE = 0x1, 0x400
 _ARGUMENT_WORDS = 2  # of a tvm-ffi argument: its kind, then its value
+_TENSOR_WORDS = 6
 
 
 def numpy_entry(call: Call) -> dict[str, Any]:
@@ -39,25 +41,26 @@ def _forward(call: Call, module: Expr, args: Expr, count: Expr, result: Expr) ->
     passed = T.alloc_buffer((max(words, 1),), "int64")
     for word in loop(first * _ARGUMENT_WORDS):
         T.buffer_store(passed, given[word], [word])
-    for place, argument in enumerate(call.arguments):
+    count_of_arrays, inputs = len(call.arguments), sum(not a.is_output for a in call.arguments)
+    dtypes = table([packed_dtype(argument.spec.dtype) for argument in call.arguments])
+    tensors = T.alloc_buffer((max(_TENSOR_WORDS * count_of_arrays, 1),), "int64")
+    for place in loop(count_of_arrays):
         word = bind((first + place) * _ARGUMENT_WORDS)
-        array = keep(given[word + 1])
-        flags = _C_CONTIGUOUS | _WRITEABLE * argument.is_output
+        array, start = keep(given[word + 1]), typed(place * _TENSOR_WORDS, "int64")
+        flags = typed(
+            choose(place < inputs, _C_CONTIGUOUS, _C_CONTIGUOUS | _WRITEABLE, "int32"), "int32"
+        )
         require(equal(words_at(array, "int32")[2 * _FLAGS] & flags, flags))
-        write_words(passed, word, [BARE_TENSOR, _dl_tensor(array, argument.spec.dtype)])
+        write_words(tensors, start, _dl_tensor(array, dtypes[place]))
+        address = tirx.reinterpret("int64", T.address_of(tensors[start]))
+        write_words(passed, word, [BARE_TENSOR, address])
     extern(RUN, module, T.address_of(passed[0]), count, result)
 
 
-def _dl_tensor(array: Expr, name: str) -> Expr:
-    """The address of a DLTensor for the array, with neither strides nor an offset."""
-    dtype, words = tvm_ffi.dtype(name), words_at(array)
-    packed_dtype = dtype.type_code | dtype.bits << 8 | dtype.lanes << 16
-    rank = words_at(array, "int32")[2 * _RANK].astype("int64")
-    rank_and_dtype = rank + typed(packed_dtype << 32, "int64")
-    content = [words[DATA], DEVICE_TYPES["llvm"], rank_and_dtype, words[_SHAPE], 0, 0]
-    tensor = T.alloc_buffer((len(content),), "int64")
-    write_words(tensor, 0, content)
-    return tirx.reinterpret("int64", T.address_of(tensor[0]))
+def _dl_tensor(array: Expr, dtype: Expr) -> list[Any]:
+    """The words of a DLTensor for the array, with neither strides nor an offset."""
+    words, rank = words_at(array), words_at(array, "int32")[2 * _RANK].astype("int64")
+    return [words[DATA], DEVICE_TYPES["llvm"], rank + (dtype << 32), words[_SHAPE], 0, 0]
 
 
 def words_at(address: Expr, dtype: str = "int64") -> Any:

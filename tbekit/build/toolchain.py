@@ -1,35 +1,34 @@
 """The outside programs that a build runs: a C compiler to link, and nvcc."""
 
-import functools
 import importlib.util
 import os
 import platform
 import shlex
 import shutil
+import signal
 import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tbekit.errors import TbeError
-
-_SOURCES = Path(__file__).parent
-# Everything but the entry functions stays private, so that loaded kernels cannot collide.
-_EXPORTS = "{ global: __tvm_ffi_*; local: *; };"
+from tbekit.runtime.lifetime import checkpoint
 
 
 def c_compiler(family: str) -> tuple[str, ...]:
     """The command that compiles and links for a family of processors."""
-    native = family == platform.machine()
-    command = shlex.split(os.environ.get("CC") or "cc") if native else [f"{family}-linux-gnu-gcc"]
+    native, named = family == platform.machine(), os.environ.get("CC", "")
+    try:
+        command = (shlex.split(named) or ["cc"]) if native else [f"{family}-linux-gnu-gcc"]
+    except ValueError as error:
+        raise TbeError(f"CC is {named!r}, which is not a command ({error}); correct it") from None
     path = shutil.which(command[0])
     if path is None:
         remedy = (
             "install gcc or clang, or name one in CC" if native else "install that cross compiler"
         )
         raise TbeError(f"no C compiler: {command[0]!r} was not found; {remedy}")
-    return (path, *command[1:])
+    return (os.path.abspath(path), *command[1:])
 
 
 def cuda_compiler() -> str:
@@ -44,48 +43,39 @@ def cuda_compiler() -> str:
             "no CUDA compiler: nvcc was not found in CUDA_HOME or on the PATH; "
             "install the CUDA toolkit, or tbekit's `cuda` extra"
         )
-    return path
+    return os.path.abspath(path)
 
 
 def run(command: Sequence[str], files: Mapping[str, bytes], product: str) -> bytes:
     """Run a compiler in a folder of its own that holds `files`, and return what it makes."""
-    with scratch_folder() as folder:
-        for name, content in files.items():
-            (folder / name).write_bytes(content)
-        done = subprocess.run(
-            [*command, "-o", product], cwd=folder, capture_output=True, text=True, errors="replace"
-        )
-        if done.returncode:
-            raise TbeError(
-                f"{Path(command[0]).name} failed: {(done.stderr or done.stdout).strip()}"
-            )
-        return (folder / product).read_bytes()
-
-
-@contextmanager
-def scratch_folder() -> Iterator[Path]:
+    checkpoint()
     try:
         with tempfile.TemporaryDirectory(prefix="tbekit-") as folder:
-            yield Path(folder)
+            for name, content in files.items():
+                Path(folder, name).write_bytes(content)
+            return _product(command, Path(folder, product))
     except OSError as error:
-        raise TbeError(f"cannot compile in the temporary folder: {error}") from None
+        raise TbeError(
+            f"cannot compile in the temporary folder: {error}; set TMPDIR to one that has room"
+        ) from None
 
 
-@functools.cache
-def _launcher(compiler: tuple[str, ...], source: str, flags: tuple[str, ...]) -> bytes:
-    files = {name: (_SOURCES / name).read_bytes() for name in (source, "launcher.h")}
-    return run([*compiler, "-c", "-O2", "-fPIC", *flags, source], files, "launcher.o")
-
-
-def link(
-    compiler: tuple[str, ...], launcher: str, flags: tuple[str, ...], files: Mapping[str, bytes]
-) -> bytes:
-    """A shared library of a launcher and the object (.o) and assembly (.s) files in `files`."""
-    files = {
-        **files,
-        "launcher.o": _launcher(compiler, launcher, flags),
-        "exports": _EXPORTS.encode(),
-    }
-    inputs = [name for name in files if name.endswith((".o", ".s"))]
-    options = ["-shared", "-s", "-Wl,--version-script=exports,-z,noexecstack,-z,now"]
-    return run([*compiler, *options, *inputs, *flags, "-lm"], files, "kernel.so")
+def _product(command: Sequence[str], path: Path) -> bytes:
+    name = Path(command[0]).name
+    try:
+        done = subprocess.run(
+            [*command, "-o", path.name],
+            cwd=path.parent,
+            env=os.environ | {"TMPDIR": "."},  # so that a killed compiler leaves nothing behind
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+    except OSError as error:
+        raise TbeError(f"cannot run {command[0]}: {error.strerror}") from None
+    if done.returncode < 0:
+        raise TbeError(f"{name} failed: {signal.strsignal(-done.returncode)}")
+    if done.returncode or not path.exists():
+        raise TbeError(f"{name} failed: {(done.stderr or done.stdout).strip() or 'no output'}")
+    return path.read_bytes()

@@ -1,8 +1,6 @@
 """`tbekit build`."""
 
-import multiprocessing
 import os
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
@@ -13,6 +11,7 @@ from rich.progress import Progress
 
 from tbekit import manifest as manifests
 from tbekit.cli.common import DEFAULT_DIR, AsJson, KernelDir, report
+from tbekit.cli.workers import workers
 from tbekit.config import build_config
 from tbekit.manifest.entries import parse_targets
 
@@ -35,18 +34,13 @@ def build(
     if target:
         entries = [replace(entry, targets=parse_targets(target)) for entry in entries]
     console = Console(stderr=True)
-    # Spawned workers start only when there is work for them.
-    context = multiprocessing.get_context("spawn")
-    pool = ProcessPoolExecutor(jobs or len(os.sched_getaffinity(0)), context)
-    try:
-        with (
-            build_config(tune=tune),
-            Progress(console=console, transient=True, disable=not console.is_terminal) as bar,
-        ):
-            task = bar.add_task("Building", total=len(entries))
-            outcomes = manifests.build(
-                entries, kernel_dir, executor=pool, on_outcome=lambda _: bar.advance(task)
-            )
-    finally:
-        pool.shutdown(cancel_futures=True)
+    with (
+        workers(jobs or len(os.sched_getaffinity(0))) as pool,
+        build_config(tune=tune),
+        Progress(console=console, transient=True, disable=not console.is_terminal) as bar,
+    ):
+        task = bar.add_task("Building", total=len(entries))
+        outcomes = manifests.build(
+            entries, kernel_dir, executor=pool, on_outcome=lambda _: bar.advance(task)
+        )
     report([asdict(outcome) for outcome in outcomes], as_json)

@@ -122,8 +122,8 @@ def _run(name: str, folder: Path, target: str | None, work: Work) -> Iterator[Ro
     except TbeError as error:
         yield row(None, status="failed", error=str(error))
         return
-    for arch in (v.arch for v in artifact.variants if target in (None, v.target)):
-        obstacle = hardware.obstacle(arch)
+    for arch, plan in ((v.arch, v.plan) for v in artifact.variants if target in (None, v.target)):
+        obstacle = hardware.obstacle(arch, plan)
         if obstacle or artifact.call is None:
             yield row(arch, status="skipped", error=obstacle or "a user's graph has no reference")
             continue

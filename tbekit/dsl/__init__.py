@@ -1,5 +1,6 @@
 """TBE's DSL: `te.lang.cce` in its 2020 form, and `tbe.dsl` later. See docs/dsl.md."""
 
+from tbekit import compiler  # noqa: F401
 from tbekit.dsl import para_check, platform, shape_util, util
 from tbekit.dsl.building import auto_schedule, cce_build_code
 from tbekit.dsl.elementwise import (

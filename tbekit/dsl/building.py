@@ -14,6 +14,7 @@ from tbekit.dsl.tensors import named_errors, shape_from
 from tbekit.errors import TbeError
 from tbekit.runtime.kernel import Kernel
 from tbekit.schedules import Schedule
+from tbekit.schedules.limits import check_tensor_count
 from tbekit.schedules.tensors import dtype_of, key_of
 
 
@@ -40,6 +41,7 @@ def cce_build_code(sch: Schedule, config_map: Mapping[str, Any] | None = None) -
         raise TbeError("the config has no 'tensor_list'; give the inputs, then the outputs")
     name = parse_kernel_name(config_map.get("name", "cce_op"))
     listed = _tensors(config_map["tensor_list"], "tensor_list")
+    check_tensor_count(len(listed))
     if len(set(map(key_of, listed))) < len(listed):
         raise TbeError("tensor_list holds a tensor twice; give each once")
     inputs = {t: _spec(t) for t in listed if isinstance(t.op, te.PlaceholderOp)}

@@ -6,19 +6,21 @@ import importlib
 import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from tbekit.config import build_config, current_config
-from tbekit.errors import TbeError, needing_the_compiler
+from tbekit.errors import NoCompiler, TbeError
 from tbekit.runtime import store
 from tbekit.runtime.bounded import Bounded
-from tbekit.runtime.folder import locked
+from tbekit.runtime.folder import locked, require_runnable
 from tbekit.runtime.kernel import Kernel
+from tbekit.runtime.lifetime import undisturbed
 from tbekit.version import __version__
 
 FOLDER_VARIABLE = "TBEKIT_CACHE_DIR"
+_REMEDY = f"set {FOLDER_VARIABLE} to a folder of your own"
 _GENERATOR_FOLDERS = ("descriptors", "ops", "schedules", "build", "dsl")
 
 _memos: list["Memo"] = []
@@ -39,11 +41,14 @@ def forget() -> None:
 
 
 def folder() -> Path:
-    if chosen := os.environ.get(FOLDER_VARIABLE):
-        return Path(chosen).expanduser().absolute()
     # A relative path here is void, says the XDG specification.
     base = Path(os.environ.get("XDG_CACHE_HOME", ""))
-    return (base if base.is_absolute() else Path.home() / ".cache") / "tbekit"
+    default = (base if base.is_absolute() else Path("~/.cache")) / "tbekit"
+    chosen = Path(os.environ.get(FOLDER_VARIABLE) or default)
+    try:
+        return chosen.expanduser().absolute()
+    except RuntimeError:
+        raise TbeError(f"there is no home folder for the cache, {chosen}; {_REMEDY}") from None
 
 
 @functools.cache
@@ -95,19 +100,30 @@ def cached_kernel(op: str, arguments: Mapping[str, Any], arch: str) -> Kernel:
 @contextmanager
 def _alone_in(home: Path) -> Iterator[None]:
     """Threads and processes that want the same kernel wait for one build."""
-    try:
-        folder().mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds code that will be run
-        home.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise TbeError(
-            f"cannot keep kernels in {folder()}: {error.strerror}; "
-            f"set {FOLDER_VARIABLE} to a writable folder"
-        ) from None
-    with locked(home, exclusive=True):
+    with ExitStack() as lock:
+        try:
+            folder().mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds code that is run
+            home.mkdir(parents=True, exist_ok=True)
+            require_runnable(home, f"set {FOLDER_VARIABLE} to a folder on another file system")
+            lock.enter_context(locked(home, exclusive=True))
+        except OSError as error:
+            raise TbeError(_unusable(folder(), error)) from None
         yield
+
+
+def _unusable(cache: Path, error: OSError) -> str:
+    if os.path.isdir(cache) and not os.access(cache, os.R_OK | os.X_OK, effective_ids=True):
+        return (
+            f"the cache {cache} belongs to user {cache.stat().st_uid}, and others cannot read it; "
+            f"have that user run chmod -R a+rX on it, or {_REMEDY}"
+        )
+    return f"cannot keep kernels in {cache}: {error.strerror}; {_REMEDY}"
 
 
 def _operator(op: str) -> Any:
     module, _, name = f"tbekit.ops.{op}".rpartition(".")
-    with needing_the_compiler(f"fill {folder()} on a machine that has it"):
-        return getattr(importlib.import_module(module), name)
+    try:
+        with undisturbed():
+            return getattr(importlib.import_module(module), name)
+    except NoCompiler as error:
+        raise NoCompiler(f"the cache {folder()} lacks this kernel; {error}") from None

@@ -1,6 +1,5 @@
 """Runs a kernel on arrays: by a framework's short path if it has one, else checking everything."""
 
-import functools
 import math
 import weakref
 from collections.abc import Sequence
@@ -30,18 +29,22 @@ class Caller:
         self._kernel = weakref.ref(kernel)
         self._name, self._target, self._arch = kernel.name, kernel.target, kernel.arch
         self._inputs, self._outputs = kernel.inputs, kernel.outputs
-        self._library = library
+        self._library, self._plan = library, kernel.variant.plan
+        self._binary: Binary | None = None
         # Operator files merge neighbouring axes before they make their placeholders.
         self._takes_unmerged = kernel.call is None
         self._array_type: type | None = None
         self._copies = False
 
-    @functools.cached_property
+    @property
     def binary(self) -> Binary:
-        obstacle = hardware.obstacle(self._arch)
-        if obstacle or self._library is None:
-            raise TbeError(f"it was built for {self._arch}, but {obstacle}")
-        return Binary(self._inputs, self._outputs, self._library, self._target)
+        # Not a cached_property, whose lock in Python 3.11 a forked child could find taken.
+        if self._binary is None:
+            obstacle = hardware.obstacle(self._arch, self._plan)
+            if obstacle or self._library is None:
+                raise TbeError(f"it was built for {self._arch}, but {obstacle}")
+            self._binary = Binary(self._inputs, self._outputs, self._library, self._target)
+        return self._binary
 
     def dispatch(self, *inputs: Any, out: Any = None, ori_shape: Any = None) -> Any:
         """Make a checked call, and have later ones with this type of array take its short path."""

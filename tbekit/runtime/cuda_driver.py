@@ -5,10 +5,11 @@ import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_void_p
+from typing import NamedTuple
 
 from tbekit.errors import TbeError
 
-_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR, _MOST_SHARED = 75, 76, 97
 
 
 @functools.cache
@@ -32,18 +33,27 @@ def _call(name: str, *arguments: object) -> None:
     _check(_driver(), getattr(_driver(), name)(*arguments), f"{name} failed")
 
 
-def current_capability() -> int:
-    """Ten times the compute capability of this thread's current GPU, or of the first."""
-    device, major, minor = c_int(), c_int(), c_int()
-    context = c_void_p()
+class Card(NamedTuple):
+    capability: int  # ten times the compute capability
+    shared_bytes: int  # that one block can have
+
+
+def current_card() -> Card:
+    """This thread's current GPU, or the first."""
+    device, context = c_int(), c_void_p()
     _call("cuCtxGetCurrent", byref(context))
     if context:
         _call("cuCtxGetDevice", byref(device))
     else:
         _call("cuDeviceGet", byref(device), 0)
-    _call("cuDeviceGetAttribute", byref(major), _CAPABILITY_MAJOR, device)
-    _call("cuDeviceGetAttribute", byref(minor), _CAPABILITY_MINOR, device)
-    return 10 * major.value + minor.value
+
+    def attribute(number: int) -> int:
+        value = c_int()
+        _call("cuDeviceGetAttribute", byref(value), number, device)
+        return value.value
+
+    major, minor = attribute(_CAPABILITY_MAJOR), attribute(_CAPABILITY_MINOR)
+    return Card(10 * major + minor, attribute(_MOST_SHARED))
 
 
 @contextmanager

@@ -1,39 +1,80 @@
-"""File operations on a kernel folder that are safe against other processes and against crashes."""
+"""File operations on a kernel folder that are safe against other processes and against crashes.
+
+The lock orders the processes of one machine only, so the rest must be safe without it too.
+"""
 
 import fcntl
 import os
+import time
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-# One name serves every write, since writers hold the lock. A killed one leaves nothing to pile up.
-_PARTIAL = ".tbekit.partial"
+from tbekit.errors import TbeError
+
+_PARTIAL_SUFFIX = ".tbekit-partial"
+_ABANDONED_SECONDS = 3600  # a younger file may belong to a writer on another machine
+
+
+@contextmanager
+def opened(folder: Path) -> Iterator[int]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 @contextmanager
 def locked(folder: Path, *, exclusive: bool) -> Iterator[None]:
     """Lock the folder itself, which needs no lock file and so works where it is read-only."""
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
+    with opened(folder) as descriptor:
         fcntl.flock(descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
-        yield
+        try:
+            yield
+        finally:
+            # Closing is not enough if another thread has forked meanwhile.
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+
+def sync(folder: Path) -> None:
+    """Make the renames so far last through a crash."""
+    with opened(folder) as descriptor:
+        os.fsync(descriptor)
+
+
+def require_runnable(folder: Path, remedy: str) -> None:
+    if os.statvfs(folder).f_flag & os.ST_NOEXEC:
+        raise TbeError(f"no kernel can be loaded from {folder}, which is mounted noexec; {remedy}")
+
+
+@contextmanager
+def name_aside(folder: Path) -> Iterator[Path]:
+    """A name that no other writer has. What is left under it is removed."""
+    path = folder / f".{uuid.uuid4().hex}{_PARTIAL_SUFFIX}"
+    try:
+        yield path
     finally:
-        # Closing is not enough if another thread has forked meanwhile.
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
+        path.unlink(missing_ok=True)
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Write aside and rename, so that a loaded binary is never changed. Needs the lock."""
-    partial = path.with_name(_PARTIAL)
-    try:
-        partial.unlink(missing_ok=True)
-        if path.is_file() and path.read_bytes() == content:
+    """Write aside and rename, so that a loaded binary is never changed."""
+    with suppress(FileNotFoundError, PermissionError):
+        if path.read_bytes() == content:
             return
+    with name_aside(path.parent) as partial:
         with partial.open("xb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+
+
+def remove_abandoned(folder: Path) -> None:
+    """Remove what killed writers have left."""
+    for path in folder.glob(f".*{_PARTIAL_SUFFIX}"):
+        with suppress(FileNotFoundError):
+            if time.time() - path.stat().st_ctime > _ABANDONED_SECONDS:
+                path.unlink()

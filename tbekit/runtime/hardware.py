@@ -3,6 +3,8 @@
 import functools
 import platform
 import re
+from collections.abc import Mapping
+from typing import Any
 
 from tbekit.errors import TbeError
 from tbekit.runtime import cuda_driver
@@ -15,6 +17,7 @@ _X86_FEATURES = {
 }
 X86_LEVELS = tuple(_X86_FEATURES)
 PROCESSOR_ARCHS = (*X86_LEVELS, "aarch64")
+_EMBEDDED = {87, 88, 101}  # Tegra chips share no machine code with the rest of their generation
 
 
 @functools.cache
@@ -45,7 +48,7 @@ def best_processor_arch() -> str:
 
 def gpu_arch() -> str:
     """The architecture of this thread's current GPU, or of the first."""
-    return f"sm_{cuda_driver.current_capability()}"
+    return f"sm_{cuda_driver.current_card().capability}"
 
 
 def compute_capability(arch: str) -> int:
@@ -59,15 +62,20 @@ def rank(arch: str) -> int:
     return compute_capability(arch) or PROCESSOR_ARCHS.index(arch)
 
 
-def obstacle(arch: str) -> str | None:
-    """Why code for `arch` cannot run here, or None if it can."""
+def obstacle(arch: str, plan: Mapping[str, Any] = {}) -> str | None:
+    """Why code for `arch`, with a variant's `plan`, cannot run here, or None if it can."""
     try:
         if not (built := compute_capability(arch)):
             if arch in processor_archs():
                 return None
             return f"this processor is {best_processor_arch()}"
-        here = cuda_driver.current_capability()
+        here, shared_bytes = cuda_driver.current_card()
     except TbeError as error:
         return str(error)
     # Machine code runs on later cards of its own generation only.
-    return None if built // 10 == here // 10 and built <= here else f"this GPU is sm_{here}"
+    inherits = built // 10 == here // 10 and built < here and _EMBEDDED.isdisjoint((built, here))
+    if built != here and not inherits:
+        return f"this GPU is sm_{here}"
+    if (needed := plan.get("shared_bytes", 0)) > shared_bytes:
+        return f"it needs {needed} bytes of shared memory, and this sm_{here} has {shared_bytes}"
+    return None

@@ -30,6 +30,11 @@ def binary_file(name: str, variant: Variant) -> str:
     return _stem(name, variant.arch, _sha256(variant.binary)) + BINARY_SUFFIX
 
 
+def file_names(record: Record) -> set[str]:
+    entries = record["variants"]
+    return {n for e in entries for n in (e["binFileName"] + e["binFileSuffix"], e["source_file"])}
+
+
 def identity(artifact: Artifact) -> Record:
     """The fields that say what a kernel computes."""
     fields = {

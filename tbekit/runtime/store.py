@@ -3,7 +3,7 @@
 import importlib
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,31 +13,32 @@ from tbekit.descriptors.attributes import parse_kernel_name
 from tbekit.errors import TbeError
 from tbekit.runtime import hardware, records
 from tbekit.runtime.artifact import Artifact, Variant
-from tbekit.runtime.folder import locked, write_atomically
+from tbekit.runtime.folder import locked, name_aside, remove_abandoned, sync, write_atomically
 from tbekit.runtime.kernel import Kernel
 from tbekit.runtime.library import Library
+from tbekit.runtime.lifetime import undisturbed
 from tbekit.runtime.records import Record
 from tbekit.version import __version__
 
 
 def save(artifact: Artifact, kernel_dir: PathLike) -> None:
     """Store `artifact`. Variants of the same computation for other architectures are kept."""
-    folder = parse_folder(kernel_dir)
-    with _writing(artifact.name, folder):
-        _write(artifact, folder)
+    with _storing(artifact, parse_folder(kernel_dir)):
+        pass
 
 
 def publish(artifact: Artifact, kernel_dir: PathLike) -> Kernel:
-    """Store `artifact` and return its Kernel, which can be inspected even if it cannot run here."""
+    """Store `artifact` if it loads, and return its Kernel.
+
+    One for another machine is stored too, and its Kernel can be inspected.
+    """
     folder = parse_folder(kernel_dir)
     variants = sorted(artifact.variants, key=lambda v: hardware.rank(v.arch), reverse=True)
     # Asking about the GPU starts CUDA, which a build should not do: Kernel asks at the first call.
     loadable = [v for v in variants if v.target == "cuda" or not hardware.obstacle(v.arch)]
-    with _writing(artifact.name, folder):
-        _write(artifact, folder)
-        if not loadable:
-            return Kernel(artifact, variants[0], None)
-        return _open(artifact, loadable[0], folder)
+    with _storing(artifact, folder):
+        kernels = [_open(artifact, variant, folder) for variant in loadable]
+    return kernels[0] if kernels else Kernel(artifact, variants[0], None)
 
 
 def unstored(artifact: Artifact) -> Kernel:
@@ -50,7 +51,8 @@ def load(name: str, kernel_dir: PathLike | None = None) -> Kernel:
     """The stored kernel `name`, in the best variant that fits `build_config` and this machine."""
     config = current_config()
     folder = config.kernel_dir if kernel_dir is None else parse_folder(kernel_dir)
-    importlib.import_module("tvm_ffi")  # can take seconds, so not while holding the lock
+    with undisturbed():
+        importlib.import_module("tvm_ffi")  # can take seconds, so not while holding the lock
     with _reading(name, folder) as record:
         entry = _choose(record["variants"], config)
         with _advising_a_build():
@@ -85,7 +87,7 @@ def _choose(entries: Sequence[Record], config: BuildConfig) -> Record:
     if not entries:
         raise TbeError(f"it was built for {held}, not for {config.arch or config.target}")
     for entry in sorted(entries, key=lambda entry: hardware.rank(entry["arch"]), reverse=True):
-        if not (obstacle := hardware.obstacle(entry["arch"])):
+        if not (obstacle := hardware.obstacle(entry["arch"], entry["plan"])):
             return entry
     raise TbeError(f"it was built for {', '.join(e['arch'] for e in entries)}, but {obstacle}")
 
@@ -111,18 +113,6 @@ def _reading(name: str, folder: Path) -> Iterator[Record]:
 
 
 @contextmanager
-def _writing(name: str, folder: Path) -> Iterator[None]:
-    parse_kernel_name(name)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with locked(folder, exclusive=True):
-            yield
-    except OSError as error:
-        cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
-        raise TbeError(f"cannot store kernel {name} in {folder}: {cause}") from None
-
-
-@contextmanager
 def _advising_a_build() -> Iterator[None]:
     try:
         yield
@@ -145,24 +135,47 @@ def _read_variant(name: str, entry: Record, folder: Path) -> Variant:
     return records.decode_variant(name, entry, lambda file_name: _read_file(folder / file_name))
 
 
-def _write(artifact: Artifact, folder: Path) -> None:
-    variants = artifact.variants + _variants_to_keep(artifact, folder)
-    text, files = records.encode(replace(artifact, variants=variants))
-    present = {file for file in os.listdir(folder) if records.is_content_file(artifact.name, file)}
+@contextmanager
+def _storing(artifact: Artifact, folder: Path) -> Iterator[None]:
+    """Inside, the new files are in place. The old record stands until the block ends well."""
+    name = parse_kernel_name(artifact.name)
     try:
-        for file_name, content in files.items():
-            write_atomically(folder / file_name, content)
-        # The record goes last: until then the old one and its files are untouched.
-        write_atomically(folder / f"{artifact.name}.json", text)
-    except OSError:
-        _remove(files.keys() - present, folder)
-        raise
-    _remove(present - files.keys(), folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        with locked(folder, exclusive=True):
+            variants = artifact.variants + _variants_to_keep(artifact, folder)
+            text, files = records.encode(replace(artifact, variants=variants))
+            try:
+                _write_all(files, folder)
+                yield
+                write_atomically(folder / f"{name}.json", text)
+                _write_all(files, folder)  # in case another machine has removed them meanwhile
+            finally:
+                _remove_unused(name, folder)
+    except OSError as error:
+        cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise TbeError(f"cannot store kernel {name} in {folder}: {cause}") from None
 
 
-def _remove(file_names: set[str], folder: Path) -> None:
-    for file_name in file_names:
-        (folder / file_name).unlink(missing_ok=True)
+def _write_all(files: Mapping[str, bytes], folder: Path) -> None:
+    for file_name, content in files.items():
+        write_atomically(folder / file_name, content)
+    sync(folder)
+
+
+def _remove_unused(name: str, folder: Path) -> None:
+    def used() -> set[str]:
+        if not (folder / f"{name}.json").exists():
+            return set()
+        return records.file_names(_read_record(name, folder))
+
+    remove_abandoned(folder)
+    present = {file for file in os.listdir(folder) if records.is_content_file(name, file)}
+    with suppress(TbeError):  # a record that cannot be read may still need them all
+        for file_name in present - used():
+            with name_aside(folder) as aside, suppress(FileNotFoundError):
+                (folder / file_name).rename(aside)
+                if file_name in used():  # by a record that another machine has just written
+                    aside.rename(folder / file_name)
 
 
 def _variants_to_keep(artifact: Artifact, folder: Path) -> tuple[Variant, ...]:

@@ -3,21 +3,24 @@
 import ctypes
 import functools
 import os
+import sys
 import threading
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, Protocol
 from weakref import WeakSet
 
 from tbekit.descriptors.attributes import is_integer
 from tbekit.errors import TbeError
+from tbekit.runtime.cgroups import cpu_quotas
 
 OPENMP_LIBRARY = "libgomp.so.1"
 # OpenMP ends the process when it cannot start a thread, so absurd counts are refused.
 MAX_THREADS = 1024
-_OMP_PAUSE_HARD = 2
+_OMP_PAUSE_SOFT = 1  # after a hard pause, LLVM's OpenMP forgets its thread count
 
 
 class Threaded(Protocol):
-    def set_num_threads(self, count: int) -> None: ...
+    set_num_threads: Callable[..., Any]  # of the count, and the most that OpenMP's default may be
 
 
 _count = 0
@@ -36,19 +39,29 @@ def set_num_threads(count: int | None) -> None:
     with _lock:
         _count = int(count or 0)
         for follower in _followers:
-            follower.set_num_threads(_count)
+            follower.set_num_threads(_count, _ceiling())
 
 
 def get_num_threads() -> int:
     """The most threads that a CPU kernel uses. The default is OpenMP's: every usable core."""
-    return _count or int(openmp().omp_get_max_threads())
+    if _count:
+        return _count
+    if torch := sys.modules.get("torch"):
+        torch.get_num_threads()  # which gives a new thread the count that the user has set
+    return min(int(openmp().omp_get_max_threads()), _ceiling())
+
+
+@functools.cache
+def _ceiling() -> int:
+    """OpenMP counts cores, and overlooks a container's quota of their time."""
+    return MAX_THREADS if os.environ.get("OMP_NUM_THREADS") else min([MAX_THREADS, *cpu_quotas()])
 
 
 def follow(follower: Threaded) -> None:
     """Keep `follower` at the process's thread count for as long as it lives."""
     with _lock:
         _followers.add(follower)
-        follower.set_num_threads(_count)
+        follower.set_num_threads(_count, _ceiling())
 
 
 @functools.cache
@@ -71,7 +84,7 @@ def _before_fork() -> None:
         return
     # Wheels built on old systems bundle an OpenMP that predates this call.
     if hasattr(library, "omp_pause_resource_all"):
-        library.omp_pause_resource_all(_OMP_PAUSE_HARD)
+        library.omp_pause_resource_all(_OMP_PAUSE_SOFT)
 
 
 def _renew_lock() -> None:

@@ -1,0 +1,122 @@
+"""Keeps forks, the interpreter's exit and Ctrl-C away from the middle of tvm-ffi's calls.
+
+A fork would copy locks that are held. A daemon thread that ends inside such a call aborts the
+process. And tvm-ffi drops or rewraps an exception that arrives in one of its callbacks.
+"""
+
+import atexit
+import logging  # noqa: F401 (so that a fork waits for builds before it takes the lock of this one)
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import FrameType
+from typing import Any
+from weakref import WeakSet
+
+# A fork or an exit waits this long for other threads, which may in turn be waiting for this one.
+_PATIENCE_SECONDS = 60
+# The modules from which kernels are called.
+_CALLERS = ("<tbekit short path>", os.path.join(os.path.dirname(__file__), "launch.py"))
+
+_changed = threading.Condition()
+_busy: set[int] = set()  # threads
+_forking: set[int] = set()
+_exiting: set[int] = set()
+_interrupts: list[Callable[[], Any]] = []  # calls of the user's handler, which are put off
+_releasing_gil: WeakSet[Any] = WeakSet()
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """For work in TVM. Any number of threads may be inside. Ctrl-C waits for a `checkpoint`."""
+    thread = threading.get_ident()
+    if thread in _busy:
+        yield
+        return
+    with _putting_off_interrupts():
+        with _changed:
+            _changed.wait_for(lambda: not _forking)
+            if _exiting and threading.current_thread().daemon:
+                raise SystemExit  # which ends this thread alone, in silence
+            _busy.add(thread)
+        try:
+            yield
+        finally:
+            with _changed:
+                _busy.discard(thread)
+                _changed.notify_all()
+
+
+def checkpoint() -> None:
+    """A place at which it is safe to be interrupted."""
+    if _interrupts and threading.current_thread() is threading.main_thread():
+        _interrupts.pop()()
+
+
+@contextmanager
+def _putting_off_interrupts() -> Iterator[None]:
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+
+    def put_off(number: int, frame: FrameType | None) -> None:
+        if _interrupts:  # the user insists, perhaps because a compiler hangs
+            handler(number, frame)
+        _interrupts[:] = [partial(handler, number, frame)]
+
+    signal.signal(signal.SIGINT, put_off)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        checkpoint()
+
+
+def _wait_for_others(waiting: set[int]) -> None:
+    thread = threading.get_ident()
+    with _changed:
+        waiting.add(thread)
+        _changed.wait_for(lambda: _busy <= waiting, _PATIENCE_SECONDS)
+
+
+def _after_fork_in_parent() -> None:
+    with _changed:
+        _forking.discard(threading.get_ident())
+        _changed.notify_all()
+
+
+def _after_fork_in_child() -> None:
+    global _changed
+    _changed = threading.Condition()
+    _busy.intersection_update({threading.get_ident()})
+    _forking.clear()
+
+
+def finish_calls_at_exit(library: Any) -> None:
+    """At exit, `library.keep_gil()` is called, and the calls that are under way are waited for."""
+    _releasing_gil.add(library)
+
+
+def _at_exit() -> None:
+    _wait_for_others(_exiting)
+    for library in list(_releasing_gil):
+        library.keep_gil()
+    frames = sys._current_frames().items()
+    calling = [(t, frame) for t, frame in frames if frame.f_code.co_filename in _CALLERS]
+    end = time.monotonic() + _PATIENCE_SECONDS
+    while time.monotonic() < end and any(sys._current_frames().get(t) is f for t, f in calling):
+        time.sleep(0.001)
+
+
+os.register_at_fork(
+    before=partial(_wait_for_others, _forking),
+    after_in_parent=_after_fork_in_parent,
+    after_in_child=_after_fork_in_child,
+)
+atexit.register(_at_exit)
