@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import random
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
+from harness.skips import Skips  # noqa: E402
 from harness.targets import Mode, Target  # noqa: E402
 from tbekit.runtime import cache  # noqa: E402
 
@@ -32,6 +34,7 @@ def pytest_addoption(parser):
     add("--seed", type=int, default=0, help="seed of the random cases, samples and inputs")
     add("--sweep", type=int, metavar="N", help="the number of random cases")
     add("--all-cases", action="store_true", help="run every case of the sampled tests")
+    add("--last-skipped", action="store_true", help="run what the last run lacked something for")
 
 
 def pytest_configure(config):
@@ -49,6 +52,7 @@ def pytest_configure(config):
     if option.prebuilt:
         # Prebuilt kernels must work without the compiler, even where it is installed.
         sys.modules["tvm"] = None
+    config.pluginmanager.register(Skips(config))
 
 
 def mode_of(option, target):
@@ -138,3 +142,20 @@ def cached(target):
 def ops():
     """The entry points. Test modules do not import them, since that needs the compiler."""
     return importlib.import_module("tbekit.ops")
+
+
+@pytest.fixture
+def mounted(tmp_path):
+    """Mounts a file system in memory, with the options given."""
+    folder = tmp_path / "mounted"
+
+    def mount(options):
+        folder.mkdir()
+        command = ["mount", "-t", "tmpfs", "-o", options, "tmpfs", folder]
+        if subprocess.run(command, capture_output=True).returncode:
+            pytest.skip("needs the right to mount")
+        return folder
+
+    yield mount
+    if folder.is_mount():
+        subprocess.run(["umount", "--lazy", folder], check=True)

@@ -1,13 +1,11 @@
 """The Python examples of the README and the docs run as they are written."""
 
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+from harness.processes import ROOT, python
+
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
@@ -22,8 +20,9 @@ def examples(page):
 )
 def test_examples_run(page, tmp_path):
     program = "\n".join(examples(page))
-    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True)
-    assert done.returncode == 0, done.stderr.decode()
+    for framework in re.findall(r"(?m)^import (torch|jax)\b", program):
+        pytest.importorskip(framework)
+    python(program, cwd=tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

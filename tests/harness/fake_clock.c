@@ -1,6 +1,9 @@
 /* The CPU launcher, with a clock that moves only as a test says. */
 #define omp_get_wtime fake_time
+#define THREADED
 #include "launch_cpu.c"
+
+int omp_in_parallel(void);
 
 static _Atomic double now, own_work, delay, waited;
 static _Atomic int shares;

@@ -15,7 +15,8 @@ from tbekit.reference.tensors import Element
 class Graph:
     """Python text over placeholders a, b, c..., whose last line gives the outputs.
 
-    It sees the DSL's functions, and `tvm`, `te` and `topi`. `Target.kernels` takes it as a call.
+    It sees the DSL's functions, `tvm`, `te`, `topi`, and all the placeholders as `inputs`.
+    `Target.kernels` takes it as a call.
     """
 
     text: str
@@ -33,8 +34,11 @@ class Graph:
         names = dict(vars(importlib.import_module("tbekit.dsl")))
         for module in ("tbekit.tvm", "tvm.te", "tvm.tirx", "tvm.topi"):
             names[module.partition(".")[2]] = importlib.import_module(module)
-        inputs = [names["tvm"].placeholder(*kind, name) for name, kind in self._named(self.inputs)]
-        return inputs, self._run(names | dict(self._named(inputs)))
+        labels = [*"abcdefgh", *["input"] * len(self.inputs)]
+        inputs = [
+            names["tvm"].placeholder(*k, n) for k, n in zip(self.inputs, labels, strict=False)
+        ]
+        return inputs, self._run(names | dict(self._named(inputs), inputs=inputs))
 
     def evaluate(self, functions, arrays):
         """The outputs, with other functions in place of the DSL's."""

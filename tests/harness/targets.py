@@ -14,6 +14,7 @@ import pytest
 import tbekit
 from harness.generators import varied_shapes
 from harness.memory import Fenced, against_guard_page, junk_like
+from harness.skips import COMPILED_ONLY
 from tbekit import reference
 from tbekit.reference.sizes import Unknowns, keywords
 from tbekit.reference.transfer import to_cuda, to_numpy
@@ -48,7 +49,7 @@ class Target:
                     with noting(call), tbekit.build_config(batch_invariant=call.batch_invariant):
                         call.entry_point(*call.args, **call.kwargs, kernel_name=call.kernel_name)
             if self.mode is Mode.COMPILE:
-                pytest.skip("compiled, not run")
+                pytest.skip(COMPILED_ONLY)
             return [tbekit.load(call.kernel_name) for call in calls]
 
     def kernel(self, call):

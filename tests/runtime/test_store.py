@@ -1,5 +1,6 @@
 """The kernel folder under damage, races and crashes, and deployment from it."""
 
+import fcntl
 import json
 import multiprocessing
 import os
@@ -124,7 +125,33 @@ def test_eight_writers_and_a_reader(tmp_path, artifacts):
     assert len(files(tmp_path)) == 3 * 9
 
 
-def test_killed_writers_leave_a_good_kernel(tmp_path, artifacts):
+def test_writers_that_share_no_lock(tmp_path, artifacts, monkeypatch):
+    """As two machines on NFS. They write the same names, with the same or other contents."""
+
+    def write(machine):
+        for number in range(150):
+            together.wait()
+            for turn in range(3):
+                artifact = artifacts[(machine * number + turn) % 2]
+                store.save(replace(artifact, name=f"k{number}"), tmp_path)
+
+    monkeypatch.setattr(fcntl, "flock", lambda *_: None)
+    together = FORK.Barrier(2, timeout=30)
+    assert all(map(succeeds, [start(write, machine) for machine in range(2)]))
+    assert all(result(tmp_path, f"k{number}") in (SUMS, MAXES) for number in range(150))
+
+
+def test_record_is_on_disk_before_old_files_go(tmp_path, artifacts, monkeypatch):
+    synced = []
+    store.save(artifacts[0], tmp_path)
+    old = files(tmp_path)
+    monkeypatch.setattr(store, "sync", lambda folder: synced.append(files(folder)))
+    store.save(artifacts[1], tmp_path)
+    new = files(tmp_path)
+    assert synced == [new | old, old | new]
+
+
+def test_killed_writers_leave_a_good_kernel(tmp_path, artifacts, monkeypatch):
     def write_forever():
         while True:
             for artifact in artifacts:
@@ -138,6 +165,7 @@ def test_killed_writers_leave_a_good_kernel(tmp_path, artifacts):
         writer.kill()
         writer.join()
         assert result(tmp_path) in (SUMS, MAXES)
+    monkeypatch.setattr("tbekit.runtime.folder._ABANDONED_SECONDS", 0)
     store.save(artifacts[0], tmp_path)
     assert len(files(tmp_path)) == 3
 
@@ -237,7 +265,9 @@ def deployed(folder, *emulator):
         "print(k.arch, k(numpy.ones((2, 3), 'f')))"
     )
     command = [*emulator, sys.executable, "-c", script, folder]
-    return subprocess.run(command, capture_output=True, text=True)
+    # OpenBLAS may be pinned to a processor that the emulated one is not.
+    variables = {name: value for name, value in os.environ.items() if name != "OPENBLAS_CORETYPE"}
+    return subprocess.run(command, env=variables, capture_output=True, text=True)
 
 
 def test_loading_needs_only_numpy_and_tvm_ffi(tmp_path, artifacts):
