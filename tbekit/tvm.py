@@ -25,7 +25,7 @@ from tbekit.config import build_config
 from tbekit.descriptors.attributes import is_integer
 from tbekit.descriptors.dtypes import parse_dtype
 from tbekit.dsl.stages import Expr, extents
-from tbekit.dsl.tensors import Tensor, named_errors, plain, scalar, shape_from, stage
+from tbekit.dsl.tensors import Tensor, named_errors, plain, scalar, shape_from, stage, with_attrs
 from tbekit.errors import TbeError
 
 __all__ = [
@@ -63,7 +63,8 @@ def _extents(shape: Any) -> list[Expr]:
 def placeholder(
     shape: Any, dtype: Any = "float32", name: str = "placeholder", attrs: Any = None
 ) -> Tensor:
-    return te.placeholder(_extents(shape), parse_dtype(dtype, "dtype"), str(name))
+    result = te.placeholder(_extents(shape), parse_dtype(dtype, "dtype"), str(name))
+    return with_attrs(result, attrs)
 
 
 @stage
@@ -74,9 +75,9 @@ def compute(
     tag: str = "",
     attrs: Any = None,
 ) -> Any:
-    """TBE's tags and attrs steer its schedules. Ours read only the structure, and drop them."""
+    """TBE's tags steer its schedules. Ours read only the structure, so the tag is dropped."""
     try:
-        return te.compute(_extents(shape), fcompute, str(name))
+        return with_attrs(te.compute(_extents(shape), fcompute, str(name)), attrs)
     except (ValueError, tvm.error.InternalError) as error:  # TVM's word on a malformed body
         raise TbeError(f"the body of {name!r} is not valid: {error}") from error
 

@@ -200,3 +200,27 @@ def test_an_unscheduled_output_keeps_the_schedules_target(tmp_path):
         schedule = dsl.auto_schedule(second)
     with tbekit.build_config(kernel_dir=tmp_path):
         assert dsl.build(schedule, {"tensor_list": [x, first, second]}).arch == "x86-64-v2"
+
+
+def test_attrs_are_kept_and_can_be_assigned(dsl):
+    from tbekit import tvm
+
+    given = {"n": 4, "format": "NC1HWC0" * 2, "ori_shape": [2, 2], "scale": 0.5}
+    x = tvm.placeholder((4,), attrs=given)
+    attrs = x.op.attrs
+    assert attrs == given and "n" in attrs and "m" not in attrs
+    assert [attrs[key].value for key in ("n", "format", "scale")] == [4, given["format"], 0.5]
+    assert [size.value for size in attrs["ori_shape"]] == [2, 2]
+    y = tvm.compute((attrs["n"],), lambda i: x[i] * attrs["n"], attrs={"weights": "any"})
+    z = dsl.vmuls(y, attrs["scale"])
+    assert not z.op.attrs and y.op.attrs == {"weights": "any"}
+    z.op.attrs["format"] = "ND"
+    y.op.attrs = x.op.attrs
+    del x.op.attrs["n"], y
+    source = z.op.input_tensors[0]
+    assert (z.op.output(0).op.attrs, source.op.attrs["n"].value) == ({"format": "ND"}, 4)
+    assert list(source.op.input_tensors[0].op.attrs) == ["format", "ori_shape", "scale"]
+    kernel = dsl.build(dsl.auto_schedule(z), {"tensor_list": [x, z]})
+    assert kernel(np.float32([1, 2, 3, 4])).tolist() == [2, 4, 6, 8]
+    with pytest.raises(tbekit.TbeError, match=r"placeholder: attrs is \[4\]"):
+        tvm.placeholder((4,), attrs=[4])

@@ -3,7 +3,7 @@
 import functools
 import math
 import numbers
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -31,14 +31,105 @@ class _TypeName(str):
         return getattr(tvm.ir.PrimType(str(self)), name)
 
 
+class _Constant:
+    """TBE holds attributes as TVM's constants, so files read them with `.value` or without."""
+
+    @property
+    def value(self) -> Any:
+        return type(self).__bases__[-1](self)
+
+
+_CONSTANTS = {kind: type(kind.__name__, (_Constant, kind), {}) for kind in (int, float, str)}
+_ATTRS = te.tensor.Operation.attrs
+_ITEM_OF = tvm.get_global_func("ffi.ArrayGetItem")
+
+
+def _attribute(value: Any) -> Any:
+    if isinstance(value, tvm.ir.Map):
+        return {key: _attribute(item) for key, item in value.items()}
+    if isinstance(value, tvm.ir.Array):
+        return [_attribute(item) for item in value]
+    kind = next((kind for kind in _CONSTANTS if isinstance(value, kind)), None)
+    return _CONSTANTS[kind](value) if kind else value
+
+
+class _Attrs(MutableMapping[str, Any]):
+    """They are kept in the operation itself, so every handle on it sees a change."""
+
+    def __init__(self, op: "_Operation") -> None:
+        self._op = op
+
+    def _stored(self) -> dict[str, Any]:
+        return dict(_ATTRS.fget(self._op).items())
+
+    def __getitem__(self, key: str) -> Any:
+        return _attribute(self._stored()[key])
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._op.attrs = self._stored() | {key: value}
+
+    def __delitem__(self, key: str) -> None:
+        stored = self._stored()
+        del stored[key]
+        self._op.attrs = stored
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stored())
+
+    def __len__(self) -> int:
+        return len(self._stored())
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+
+class _Operation(te.tensor.Operation):
+    """An operation whose `attrs` can be assigned, as in TBE."""
+
+    __slots__ = ()
+
+    @property
+    def attrs(self) -> Any:
+        return _Attrs(self)
+
+    @attrs.setter
+    def attrs(self, attrs: Any) -> None:
+        attrs = {} if attrs is None else attrs
+        if not isinstance(attrs, Mapping) or not all(isinstance(key, str) for key in attrs):
+            raise TbeError(f"attrs is {attrs!r}; give a dict whose keys are strings")
+        _ATTRS.set(self, dict(attrs))
+
+    @property
+    def input_tensors(self) -> list["Tensor"]:
+        return [as_tbe(tensor) for tensor in super().input_tensors]
+
+    def output(self, index: int) -> "Tensor":
+        return as_tbe(super().output(index))
+
+
+_OPERATIONS: dict[type, Any] = {
+    kind: type(kind.__name__, (_Operation, kind), {"__slots__": ()})
+    for kind in (te.PlaceholderOp, te.ComputeOp)
+}
+
+
 class Tensor(te.Tensor):
-    """A te tensor whose `dtype` is a string, as it is in TBE."""
+    """A te tensor whose `dtype` is a string and whose `op.attrs` can change, as in TBE."""
 
     __slots__ = ()
 
     @property
     def dtype(self) -> str:
         return _TypeName(super().dtype)
+
+    @property
+    def op(self) -> Any:
+        op = super().op
+        if (kind := _OPERATIONS.get(type(op))) is None:
+            return op
+        ours = kind.__new__(kind)
+        ours.__init_handle_by_constructor__(_ITEM_OF, [op], 0)  # a second handle on it
+        return ours
 
 
 def as_tbe(result: Any) -> Any:
@@ -48,6 +139,13 @@ def as_tbe(result: Any) -> Any:
     tensor = Tensor.__new__(Tensor)
     tensor.__init_handle_by_constructor__(_ffi_api.OpGetOutput, result.op, result.value_index)
     return tensor
+
+
+def with_attrs(result: Any, attrs: Any) -> Any:
+    """`result`, a tensor or the tensors of one operation, which now has these `attrs`."""
+    if attrs is not None:
+        as_tbe(result[0] if isinstance(result, tuple) else result).op.attrs = attrs
+    return result
 
 
 def named_errors(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
