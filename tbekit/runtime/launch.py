@@ -19,7 +19,7 @@ def launch(
     """Run a binding of fixed shapes. With `reshapes`, arrays are viewed in its shapes first."""
     lead = (inputs or outputs)[0]
     try:
-        with framework.launching(lead):
+        with framework.launching(*inputs, *outputs):
             readable = [framework.readable(array) for array in inputs]
             results = [
                 framework.empty(spec, lead) if y is None or framework.is_misaligned(y) else y
@@ -27,10 +27,14 @@ def launch(
             ]
             if any(spec.size for spec in binding.outputs):
                 arrays = [*readable, *results]
-                _run(binding, framework, _reshaped(binding, arrays) if reshapes else arrays)
+                if reshapes:  # JAX's are copies, which must live until `launching` has waited
+                    arrays = _reshaped(binding, arrays)
+                _run(binding, framework, arrays)
             for y, result in zip(outputs, results, strict=False):
                 if y is not result:
                     y[...] = result
+        if outputs:
+            framework.mark_written(outputs)
         results = list(outputs) or [framework.finish(result, lead) for result in results]
     except TbeError:
         raise

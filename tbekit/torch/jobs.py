@@ -9,11 +9,12 @@ from torch import Tensor
 
 from tbekit.config import current_config
 from tbekit.runtime.forms import Form, merged
-from tbekit.runtime.frameworks.torch_tensors import FRAMEWORK, name_of
+from tbekit.runtime.frameworks.torch_tensors import OperatorTensors, name_of
 from tbekit.runtime.prepared import Operand, Result, bind, call_of
 
 Axes = tuple[int, ...]
 Shape = tuple[int, ...]
+_FRAMEWORK = OperatorTensors()
 
 
 class Span(enum.Enum):
@@ -63,7 +64,7 @@ def _order_in_memory(job: Job, x: Tensor) -> Axes | None:
     is_flat_index = job.axes_name == "dimension" and len(job.axes) > 1
     if not job.reduces or is_flat_index or current_config().batch_invariant:
         return None
-    return FRAMEWORK.memory_order(x)
+    return _FRAMEWORK.memory_order(x)
 
 
 def _in_order(job: Job, x: Tensor, order: Axes) -> Callable[..., Any]:
@@ -97,7 +98,7 @@ def _call(job: Job, tensors: Sequence[Tensor]) -> Callable[..., Any]:
         arguments[job.axes_name] = form.axes[0] if job.axes_name == "dimension" else form.axes
     binding = bind(job.kernel, str(tensors[0].device), **arguments)
     copies = len(tensors) > 1 or not tensors[0].is_contiguous()
-    return call_of(binding, FRAMEWORK, Tensor, copies)
+    return call_of(binding, _FRAMEWORK, Tensor, copies)
 
 
 def _along(span: Span, form: Form) -> Form:

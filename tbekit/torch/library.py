@@ -13,7 +13,14 @@ from torch.compiler import is_dynamo_compiling
 from tbekit.config import build_config, current_config
 from tbekit.errors import TbeError
 from tbekit.runtime.cache import Memo
-from tbekit.runtime.frameworks.torch_tensors import PLAIN_TYPES
+from tbekit.runtime.frameworks.torch_tensors import (
+    PLAIN_TYPES,
+    dispatch_modes,
+    has_tangent,
+    in_forward_mode,
+    is_tracing,
+    is_transforming,
+)
 from tbekit.torch.jobs import Job, prepare, results_of
 
 _DEVICES = {"cpu": "CPU", "cuda": "CUDA"}
@@ -22,12 +29,9 @@ OPERATORS: list["TorchOperator"] = []
 
 _has_torch_function = _C._has_torch_function_unary
 _dispatch_keys = _C._dispatch_keys
-_dispatch_modes = _C._len_torch_dispatch_stack
 _any_autocast = _C._is_any_autocast_enabled
 _any_requires_grad = _C._any_requires_grad
 _is_grad_enabled = torch.is_grad_enabled
-is_transforming = _C._are_functorch_transforms_active
-is_tracing = _C._is_tracing
 
 
 def _ordinary_keys() -> int:
@@ -48,10 +52,6 @@ def _is_ordinary(x: Any) -> bool:
 
 def is_dense(x: Tensor) -> bool:
     return x.layout == torch.strided and not x.is_nested
-
-
-def in_forward_mode() -> bool:
-    return bool(forward_ad._current_level >= 0)
 
 
 class Unsupported(TbeError):
@@ -105,7 +105,7 @@ class TorchOperator:
             is_dynamo_compiling()
             or type(x) not in PLAIN_TYPES
             or _has_torch_function(x)
-            or _dispatch_modes()
+            or dispatch_modes()
             or is_transforming()
             or is_tracing()
             or _is_profiling()
@@ -245,8 +245,7 @@ def _split(rest: tuple[Any, ...], places: list[int]) -> tuple[Any, Any]:
 
 
 def _any_tangent(*arguments: Any) -> bool:
-    tensors = (argument for argument in arguments if isinstance(argument, Tensor))
-    return any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
+    return any(has_tangent(argument) for argument in arguments if isinstance(argument, Tensor))
 
 
 def _recorder(name: str, gradient: Gradient, is_tensor: list[bool]) -> Any:

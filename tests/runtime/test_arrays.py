@@ -199,6 +199,19 @@ def test_cupy_views_and_stream(kernel):
         assert out.tolist() == SUMS.tolist()
 
 
+@pytest.mark.only("cuda")
+def test_managed_memory(kernel):
+    cupy = pytest.importorskip("cupy")
+    with cupy.cuda.using_allocator(cupy.cuda.malloc_managed):
+        x, room, out = cupy.asarray(X), cupy.zeros(6, "float32"), cupy.zeros(4, "float32")
+        assert kernel(x).tolist() == kernel(x.T.copy().T).tolist() == SUMS.tolist()
+        kernel(x, out=room[1:5])
+    assert room.tolist() == [0, *SUMS, 0]
+    assert kernel(cupy.asarray(2 * X), out=out).tolist() == (2 * SUMS).tolist()
+    kernel(Foreign(x), out=Foreign(out))
+    assert out.tolist() == SUMS.tolist()
+
+
 @pytest.mark.only("llvm")
 def test_copied_input_lives_through_the_call(target):
     """So large that its memory is unmapped as soon as it is dropped."""

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from harness.calls import call, tensor
+from harness.producers import exchange_api
 
 pytestmark = pytest.mark.only("cuda")
 SIZE = 2**22
@@ -54,3 +55,37 @@ def test_two_streams_share_no_scratch(total, torch):
             results.append(total(inputs[value]))
     torch.cuda.synchronize()
     assert torch.stack(results).tolist() == [SIZE, 2 * SIZE] * 100
+
+
+class Producer:
+    """Another library, which works on a stream of its own."""
+
+    def __init__(self, torch, tensor, stream):
+        self.torch, self.tensor, self.stream = torch, tensor, stream
+        self.__dlpack_device__ = tensor.__dlpack_device__
+
+    def __dlpack__(self, **options):
+        with self.torch.cuda.stream(self.stream):
+            return self.tensor.__dlpack__(**options)
+
+
+def telling(torch, tensor, stream):
+    producer = Producer(torch, tensor, stream)
+    producer.__dlpack_c_exchange_api__ = exchange_api(tensor, stream.cuda_stream)
+    return producer
+
+
+@pytest.mark.parametrize("streams", ["one", "two", "only the result's is told"])
+def test_a_producer_with_its_own_stream_is_ordered(total, torch, streams):
+    first = torch.cuda.Stream()
+    second = first if streams == "one" else torch.cuda.Stream()
+    x, y = torch.zeros(SIZE, device="cuda"), total(torch.zeros(SIZE, device="cuda"))
+    source = (telling if streams in ("one", "two") else Producer)(torch, x, first)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(first):
+        torch.cuda._sleep(SLEEP_CYCLES)
+        x.fill_(1)
+    total(source, out=telling(torch, y, second))
+    assert streams == "two" or not first.query()
+    with torch.cuda.stream(second):
+        assert y.item() == SIZE

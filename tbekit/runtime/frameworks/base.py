@@ -51,9 +51,13 @@ class Framework(ABC):
     def data_address(self, array: Any) -> int:
         return int(self.export(array).data_ptr())
 
-    def launching(self, like: Any) -> AbstractContextManager[Any]:
-        """Selects the device and stream of a call."""
+    def launching(self, like: Any, *others: Any) -> AbstractContextManager[Any]:
+        """Selects the device and stream of a call with these arrays."""
         return nullcontext()
+
+    def mark_written(self, arrays: Sequence[Any]) -> None:
+        """Tell the library that a kernel has changed these arrays of the user's."""
+        return None
 
     def finish(self, result: Any, like: Any) -> Any:
         """What the user gets for an array from `empty`."""
@@ -91,6 +95,10 @@ class Framework(ABC):
     def nearest(self, dtype: str) -> str:
         """The type that this library uses where the array API asks for `dtype`."""
         return dtype
+
+    def with_wide_types(self) -> AbstractContextManager[Any]:
+        """Inside, `nearest` changes no type."""
+        return nullcontext()
 
 
 def dense_order(shape: Shape, strides: Sequence[int], unit: int) -> tuple[int, ...] | None:

@@ -15,6 +15,7 @@ from tbekit.runtime.frameworks.base import (
     dense_order,
     is_aligned,
 )
+from tbekit.runtime.frameworks.dlpack_abi import imported
 from tbekit.runtime.frameworks.numpy_arrays import numpy_dtype
 
 # DLPack's word for "do not synchronise": the kernel joins the stream that the data is on.
@@ -42,10 +43,10 @@ class CuPyArrays(Framework):
         return cupy.empty(spec.shape, numpy_dtype(spec.dtype))
 
     def export(self, array: Any) -> Any:
-        return tvm_ffi.from_dlpack(array.__dlpack__(stream=_SAME_STREAM))
+        return imported(array.__dlpack__(stream=_SAME_STREAM))
 
     @contextmanager
-    def launching(self, like: Any) -> Iterator[None]:
+    def launching(self, like: Any, *others: Any) -> Iterator[None]:
         with cupy.cuda.Device(like.device.id):
             stream = cupy.cuda.get_current_stream().ptr
             with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", like.device.id), stream):

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import jax
@@ -28,7 +28,8 @@ class JaxArrays(Framework):
         return Description(array.shape, array.dtype.name, place)
 
     def readable(self, array: Any) -> Any:
-        return array
+        # JAX keeps the layout of an imported array, and gives a copy the usual one.
+        return array if self.export(array).is_contiguous() else jax.numpy.copy(array)
 
     def check_writable(self, array: Any) -> None:
         raise TbeError("is a JAX array, which is immutable; leave out= out")
@@ -43,7 +44,7 @@ class JaxArrays(Framework):
         return tvm_ffi.from_dlpack(array.block_until_ready())
 
     @contextmanager
-    def launching(self, like: Any) -> Iterator[None]:
+    def launching(self, like: Any, *others: Any) -> Iterator[None]:
         (device,) = like.devices()
         if device.platform != "gpu":
             yield
@@ -57,6 +58,13 @@ class JaxArrays(Framework):
 
     def nearest(self, dtype: str) -> str:
         return str(jax.dtypes.canonicalize_dtype(jax.numpy.dtype(dtype)))
+
+    def with_wide_types(self) -> AbstractContextManager[Any]:
+        if hasattr(jax, "enable_x64"):
+            return jax.enable_x64(True)
+        from jax.experimental import enable_x64  # its place in older releases
+
+        return enable_x64()
 
 
 @functools.lru_cache(maxsize=1024)

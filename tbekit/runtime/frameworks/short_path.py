@@ -30,6 +30,7 @@ def make(run_once, sized, checked, dtypes):
                 {outputs} = out
                 if {outputs_are_plain}:
                     run({exports})
+                    {written}
                     return {outputs}
         except Exception:
             pass  # the checked call mends it or says why not
@@ -74,6 +75,7 @@ class Dialect:
     extra: Callable[[TensorSpec], Any] = lambda spec: None
     condition: str = "True"
     entry: str = "run"
+    written: str = ""  # `Framework.mark_written` as a statement; {} stands for the arrays
 
     def sized(self, binding: Binding) -> tuple[Any, ...]:
         """What changes with the shapes: the entry point, then each output's shape and extra."""
@@ -163,6 +165,7 @@ def _maker(
         outputs_are_plain=" and ".join(outputs_are_plain),
         allocations=", ".join(allocations[count:]),
         exports=", ".join(exports),
+        written=dialect.written.format(", ".join(names[count:])),
         **_sizing(places[count:], lookup, any("shape" in each for each in allocations)),
     )
     namespace: dict[str, Any] = dialect.names | {"missing": _MISSING, "given": _given}

@@ -1,9 +1,13 @@
 """PyTorch tensors. tvm-ffi passes PyTorch's current stream on by itself."""
 
 from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import _C
+from torch.autograd import forward_ad
 
 from tbekit.descriptors.tensors import TensorSpec
 from tbekit.errors import TbeError
@@ -21,21 +25,53 @@ PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _IS_PLAIN = (
     "type({a}) in plain_types and not ({a}.requires_grad and is_grad_enabled() or {a}.is_neg())"
 )
+is_tracing = _C._is_tracing
+is_transforming = _C._are_functorch_transforms_active
+dispatch_modes = _C._len_torch_dispatch_stack
+
+
+def in_forward_mode() -> bool:
+    return bool(forward_ad._current_level >= 0)
+
+
+def has_tangent(tensor: Any) -> bool:
+    return in_forward_mode() and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def _before_dispatch() -> bool:
+    """Whether `make_fx(pre_dispatch=True)` or `torch.export` records. They set a function mode."""
+    key = _C.DispatchKey.PreDispatch
+    is_included = _C._dispatch_tls_is_dispatch_key_included(key)
+    return bool(is_included and not _C._dispatch_tls_is_dispatch_key_excluded(key))
+
+
 _DIALECT = Dialect(
     {
         "plain_types": PLAIN_TYPES,
         "is_grad_enabled": torch.is_grad_enabled,
-        "is_tracing": torch._C._is_tracing,
+        "is_tracing": is_tracing,
+        "dispatch_modes": dispatch_modes,
+        "is_transforming": is_transforming,
+        "forward_ad": forward_ad,
+        "has_function_mode": _C._is_torch_function_mode_enabled,
+        "before_dispatch": _before_dispatch,
         "empty_like": torch.empty_like,
+        "increment_version": _C._increment_version,
     },
     lambda name: getattr(torch, name),
-    condition="not is_tracing()",
+    condition=(
+        "not (is_tracing() or dispatch_modes() or is_transforming() "
+        "or forward_ad._current_level >= 0 or has_function_mode() and before_dispatch())"
+    ),
+    written="increment_version(({},))",
 )
+_USE_AN_OPERATOR = "use tbekit.torch, or wrap the call with torch.library.custom_op"
 
 
 class TorchTensors(Framework):
     name = "PyTorch"
     unsigned_total = "int64"  # few of its operators take uint64
+    _dialect = _DIALECT
 
     def describe(self, array: Any) -> Description:
         if array.layout != torch.strided or array.is_nested:
@@ -44,16 +80,34 @@ class TorchTensors(Framework):
             raise TbeError(
                 f"is a {type(array).__name__}, which wraps its data; give a plain tensor"
             )
-        if torch.jit.is_tracing():
-            raise TbeError(
-                "is being traced, and a trace would not record the kernel; call it outside"
-            )
+        self._check_unobserved(array)
         if array.requires_grad and torch.is_grad_enabled():
             raise TbeError(
                 "requires grad, but a kernel records no gradient; "
                 "give tensor.detach(), or call under torch.no_grad()"
             )
         return Description(tuple(array.shape), name_of(array.dtype), str(array.device))
+
+    def _check_unobserved(self, array: Any) -> None:
+        """PyTorch sees a result being allocated, but not the kernel that fills it."""
+        if is_tracing():
+            raise TbeError(
+                "is being traced, and a trace would not record the kernel; call it outside"
+            )
+        if dispatch_modes() or _before_dispatch():
+            raise TbeError(
+                "is used under a dispatch mode, such as make_fx's, which would not see the kernel; "
+                + _USE_AN_OPERATOR
+            )
+        if _C._functorch.is_functorch_wrapped_tensor(array):
+            raise TbeError(
+                "is wrapped by a torch.func transform, which would not see the kernel; "
+                + _USE_AN_OPERATOR
+            )
+        if has_tangent(array):
+            raise TbeError(
+                "has a forward-mode tangent, which a kernel would drop; give tensor.detach()"
+            )
 
     def readable(self, array: Any) -> Any:
         if array.is_contiguous() and not self.is_misaligned(array) and not array.is_neg():
@@ -71,6 +125,13 @@ class TorchTensors(Framework):
     def empty(self, spec: TensorSpec, like: Any) -> Any:
         return torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device=like.device)
 
+    def launching(self, like: Any, *others: Any) -> AbstractContextManager[Any]:
+        # These tensors are constants to a transform, but it would wrap their copies and results.
+        return _C._DisableFuncTorch() if is_transforming() else nullcontext()
+
+    def mark_written(self, arrays: Sequence[Any]) -> None:
+        _C._increment_version(arrays)  # so that autograd refuses values that it saved before
+
     def short_path(
         self, source: Binding | Binary, array_type: type, checked: Call, copies: bool
     ) -> Call | None:
@@ -83,7 +144,7 @@ class TorchTensors(Framework):
             Parameter(_IS_PLAIN, "{a}", _allocation(spec, source.inputs[0], copies))
             for spec in source.outputs
         ]
-        return write_call(_DIALECT, source, inputs + outputs, checked)
+        return write_call(self._dialect, source, inputs + outputs, checked)
 
     def traits(self, array: Any) -> Hashable:
         return array.shape, array.dtype, array.device, array.is_contiguous() or array.stride()
@@ -99,6 +160,15 @@ class TorchTensors(Framework):
 
     def cast(self, array: Any, dtype: str) -> Any:
         return array.to(getattr(torch, dtype), memory_format=torch.contiguous_format)
+
+
+class OperatorTensors(TorchTensors):
+    """Tensors inside an operator, where tracers, modes and transforms have had their turn."""
+
+    _dialect = replace(_DIALECT, condition="True")
+
+    def _check_unobserved(self, array: Any) -> None:
+        pass
 
 
 def name_of(dtype: torch.dtype) -> str:
