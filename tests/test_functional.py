@@ -159,6 +159,19 @@ def test_dtype_converts_first_and_wraps(dtype, asked):
     check("sum", (sample(3, 200) + 2.75).astype(dtype), axis=1, dtype=asked)
 
 
+@pytest.mark.parametrize(
+    "dtype, asked, exact_up_to",
+    [
+        ("int32", np.float32, 2**24),
+        ("int64", np.float64, 2**53),
+        ("int16", np.float16, 2**11),
+        ("int32", ml_dtypes.bfloat16, 2**8),
+    ],
+)
+def test_integers_are_rounded_to_a_float_dtype_first(dtype, asked, exact_up_to):
+    assert F.sum(np.array([exact_up_to + 1, -exact_up_to], dtype), dtype=asked) == 0
+
+
 def test_half_precision_can_sum_into_float32():
     x = np.full((2, 3000), 100, ml_dtypes.bfloat16)
     check("sum", x, axis=1, dtype=np.float32)
@@ -259,11 +272,26 @@ def test_cupy(cached):
     assert type(check("softmax", x, move)) is type(move(x))
 
 
-def test_jax(cached, monkeypatch):
+@pytest.mark.only("cuda")
+def test_cupy_in_managed_memory(cached):
+    x = sample(3, 5)
+    check("sum", x, axis=1)  # for a cross-build
+    if cached.mode is not Mode.COMPILE:
+        cupy = pytest.importorskip("cupy")
+        with cupy.cuda.using_allocator(cupy.cuda.malloc_managed):
+            check("sum", x, cupy.asarray, axis=1)
+
+
+def in_jax(target, monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     jax = pytest.importorskip("jax")
-    on_gpu = cached.name == "cuda" and cached.mode is not Mode.COMPILE
-    x = jax.device_put(sample(4, 9), jax.devices("gpu" if on_gpu else "cpu")[0])
+    on_gpu = target.name == "cuda" and target.mode is not Mode.COMPILE
+    return jax, lambda x: jax.device_put(x, jax.devices("gpu" if on_gpu else "cpu")[0])
+
+
+def test_jax(cached, monkeypatch):
+    jax, move = in_jax(cached, monkeypatch)
+    x = move(sample(4, 9))
     for name in ("softmax", "argmax") * 3:
         ours = getattr(F, name)(x, axis=1)
         theirs = getattr(jax.nn if name == "softmax" else jax.numpy, name)(x, axis=1)
@@ -271,6 +299,40 @@ def test_jax(cached, monkeypatch):
         np.testing.assert_allclose(np.asarray(ours), np.asarray(theirs), 1e-5, strict=True)
     with pytest.raises(TbeError, match="traced"):
         jax.jit(lambda a: F.softmax(a, axis=1))(x)
+
+
+@pytest.mark.parametrize(
+    "name, values, dtype, asked, expected, result",
+    [
+        ("sum", (255, 2**24), "uint8", None, 4278190080, "uint32"),
+        ("sum", (2**31 - 1, 2), "uint32", None, 2**32 - 2, "uint32"),
+        ("sum", (2**31, 3), "uint32", None, 2**32 - 1, "uint32"),
+        ("prod", (255, 4), "uint8", None, 255**4, "uint32"),
+        ("prod", (255, 300), "uint8", None, 2**32 - 1, "uint32"),
+        ("sum", (2**30, 3), "int32", None, 2**31 - 1, "int32"),
+        ("sum", (2**30 + 1, 3), "int32", "int32", 3 - 2**30, "int32"),
+        ("sum", (2**30 + 1, 3), "int32", "int8", 3, "int8"),
+        ("max", (2**32 - 1, 3), "uint32", None, 2**32 - 1, "uint32"),
+        ("mean", (2**31, 3), "uint32", None, 2**31, "float32"),
+    ],
+)
+def test_jax_without_64_bit_types(
+    cached, monkeypatch, name, values, dtype, asked, expected, result
+):
+    jax, move = in_jax(cached, monkeypatch)
+    x = move(np.full(values[1], values[0], dtype))
+    for _ in range(3):
+        y = getattr(F, name)(x, **{"dtype": asked} if asked else {})
+        assert (y.item(), y.dtype.name) == (expected, result)
+    assert not jax.config.jax_enable_x64
+
+
+def test_jax_array_with_another_layout(cached, monkeypatch):
+    jax, _ = in_jax(cached, monkeypatch)
+    x, move = sample(3, 2), in_torch(cached)
+    check("sum", x.T, lambda _: jax.numpy.from_dlpack(move(x).T.contiguous()), axis=1)
+    for name in ("sum", "softmax"):
+        check(name, x.T, lambda _: jax.numpy.from_dlpack(move(x).T), axis=1)
 
 
 @pytest.mark.parametrize("row", [(5000,), (700, 3)])

@@ -82,6 +82,8 @@ def _prepare(key: Hashable, name: str, x: Any, axis: Any, keepdims: Any, option:
         call = _permuting(call, framework, order, sorted(range(len(kept)), key=kept.__getitem__))
     if casts or recipe.result != recipe.computed:
         call = _casting(call, framework, casts, recipe)
+    if any(framework.nearest(each) != each for each in (*casts, recipe.computed)):
+        call = _with_wide_types(call, framework)
     if key is None:
         _traits[type(x)] = framework.traits
     else:
@@ -104,14 +106,22 @@ def _parse_axes(axis: Any, shape: Shape, kind: Kind) -> set[int]:
 
 
 def _held_by(framework: Framework, recipe: Recipe, dtype: str) -> Recipe:
-    """The recipe in types that the array's library has."""
-    casts = tuple(each if each == dtype else framework.nearest(each) for each in recipe.casts)
-    if dtype == "uint32" and casts[-1] == "int32":
-        raise TbeError(
-            f"x has dtype uint32, which needs int64; turn on {framework.name}'s 64-bit types"
-        )
-    computed, result = framework.nearest(recipe.computed), framework.nearest(recipe.result)
+    """The recipe for a result that the library has. Integers keep their 64 bits on the way."""
+    first, *stand_ins = recipe.casts
+    casts = (first if first == dtype else framework.nearest(first), *stand_ins)
+    computed, result = recipe.computed, framework.nearest(recipe.result)
+    if result != recipe.result:  # a narrowed integer saturates
+        # Kernels lack uint32. float64 holds all of it, and the conversion saturates too.
+        computed = "float64" if result == "uint32" else result
     return Recipe(recipe.entry, casts, computed, result, recipe.options)
+
+
+def _with_wide_types(call: Call, framework: Framework) -> Call:
+    def widened(x: Any) -> Any:
+        with framework.with_wide_types():
+            return call(x)
+
+    return widened
 
 
 def _permuting(call: Call, framework: Framework, order: Sequence[int], back: Sequence[int]) -> Call:

@@ -57,11 +57,10 @@ def _accumulated(entry: Entry, dtype: str, asked: Any) -> Recipe:
     else:
         result = "uint64" if dtype.startswith("uint") else "int64"
     # The standard converts the elements first. That shows only where the conversion loses digits.
-    if dtypes.is_float(dtype):
-        is_wider = dtypes.is_float(result) and dtypes.itemsize(result) > dtypes.itemsize(dtype)
-        first = dtype if is_wider else result
-    else:
-        first = result if dtype == "uint64" and dtypes.is_float(result) else dtype
+    if dtypes.is_float(result):
+        first = dtype if dtypes.itemsize(result) > dtypes.itemsize(dtype) else result
+    else:  # integers wrap to the same total, whether before it or after
+        first = result if dtypes.is_float(dtype) else dtype
     if entry is _PROD and dtype == "bool":
         entry = _ALL
     return Recipe(entry, _readable(first), result if dtypes.is_float(result) else "int64", result)
