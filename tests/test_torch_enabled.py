@@ -116,6 +116,65 @@ def test_a_model_and_its_gradients(cached):
         assert_same(result, with_gradients(model, x))
 
 
+def encoder(**options):
+    torch.manual_seed(0)
+    layer = torch.nn.TransformerEncoderLayer(WIDTH, 2, 8, 0.0, batch_first=True)
+    return torch.nn.TransformerEncoder(layer, 2, **options).double().eval()
+
+
+def padded(device="cpu"):
+    lengths = torch.tensor([[5], [2]], device=device)
+    return sample(2, 5, WIDTH, device=device), torch.arange(5, device=device) >= lengths
+
+
+FUSED = {
+    "encoder": lambda model, x, mask: model(x, src_key_padding_mask=mask),
+    "forward": lambda model, x, mask: model.forward(x, src_key_padding_mask=mask),
+    "layer": lambda model, x, mask: model.layers[0](x, src_key_padding_mask=mask),
+    "attention": lambda model, x, mask: model.layers[0].self_attn(x, x, x, mask),
+}
+
+
+@pytest.mark.parametrize("part", FUSED)
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors", "ignore:nested_from_padded")
+def test_fused_inference_paths_stay(cached, part):
+    model, inputs = encoder().to(device_of(cached)), padded(device_of(cached))
+
+    def run():
+        with torch.no_grad(), torch.autograd.profiler.profile() as profile:
+            result = FUSED[part](model, *inputs)
+        return result, [e.name for e in profile.function_events if e.name.startswith("aten::")]
+
+    expected, operators = run()
+    with enabled() as taken, enabled():
+        result, ours = run()
+    assert_same(result, expected, rtol=0, atol=0)
+    assert ours == operators and "aten::_native_multi_head_attention" in ours
+    assert taken.count == 0
+
+
+def test_an_encoder_off_its_fused_path_is_taken_over():
+    model, (x, mask) = encoder(), padded()
+    with enabled() as taken:
+        with_grad = model(x, src_key_padding_mask=mask)
+        with torch.no_grad(), torch.device("cpu"):  # another mode, which still closes the path
+            under_mode = model(x, src_key_padding_mask=mask)
+    assert taken.calls == {"layer_norm": 8}
+    assert_same((with_grad, under_mode), (model(x, src_key_padding_mask=mask),) * 2)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_encoder_can_still_be_compiled_and_scripted():
+    model, (x, mask) = encoder(), padded()
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    with torch.no_grad():
+        for each in (compiled, torch.jit.script(model)):
+            with enabled():
+                result = each(x, src_key_padding_mask=mask)
+            assert_same(result, each(x, src_key_padding_mask=mask))
+    assert torch.overrides.has_torch_function is torch._C._has_torch_function
+
+
 def test_second_derivatives():
     model, x = Attention(), sample(3, WIDTH)
 

@@ -11,15 +11,15 @@ from torch._C._autograd import _top_saved_tensors_default_hooks
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from tbekit.runtime.frameworks.torch_tensors import PLAIN_TYPES
-from tbekit.torch import functions
-from tbekit.torch.library import (
-    Unsupported,
+from tbekit.runtime.frameworks.torch_tensors import (
+    PLAIN_TYPES,
     in_forward_mode,
-    is_dense,
     is_tracing,
     is_transforming,
 )
+from tbekit.torch import functions
+from tbekit.torch.fused_paths import hide_from_fused_paths
+from tbekit.torch.library import Unsupported, is_dense
 
 _PARAMETER_TYPES = (*PLAIN_TYPES, type(None))
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
@@ -106,6 +106,8 @@ class enabled(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.calls: Counter[str] = Counter()
+        if not is_dynamo_compiling():
+            hide_from_fused_paths(enabled)
 
     @property
     def count(self) -> int:
