@@ -167,8 +167,9 @@ def test_an_encoder_off_its_fused_path_is_taken_over():
 def test_an_encoder_can_still_be_compiled_and_scripted():
     model, (x, mask) = encoder(), padded()
     compiled = torch.compile(model, fullgraph=True, backend="eager")
+    scripted = [torch.jit.script(model)] if hasattr(torch.jit, "script") else []  # gone in 2.16
     with torch.no_grad():
-        for each in (compiled, torch.jit.script(model)):
+        for each in (compiled, *scripted):
             with enabled():
                 result = each(x, src_key_padding_mask=mask)
             assert_same(result, each(x, src_key_padding_mask=mask))
