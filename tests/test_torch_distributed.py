@@ -1,5 +1,7 @@
 """The DTensor rules, on two gloo processes."""
 
+import os
+
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -67,6 +69,8 @@ def worker(rank, store_path):
     check_values_and_gradients(mesh)
     check_placements(mesh)
     distributed.destroy_process_group()
+    # A gloo thread may still be dropping a tensor, and aborts if Python finalizes meanwhile.
+    os._exit(0)
 
 
 def test_two_processes(tmp_path, monkeypatch):
