@@ -14,9 +14,10 @@ from tvm import te, tirx
 from tbekit.descriptors import dtypes
 from tbekit.descriptors.tensors import TensorSpec
 from tbekit.dsl.numbers import widened
-from tbekit.dsl.stages import Axes, Expr, cast, elementwise, extents, like, product, reduce
+from tbekit.dsl.stages import Axes, Expr, cast, elementwise, extents, like, maximum, product, reduce
 from tbekit.ops.entry import Operator, Statement
 from tbekit.ops.moments import layer_norm_compute
+from tbekit.ops.norms import lp_norm_compute
 from tbekit.ops.operands import Input, Output, agree, placeholders
 from tbekit.ops.sums import reduce_mean_d_compute
 from tbekit.schedules.tensors import dtype_of, shape_of
@@ -61,8 +62,7 @@ def _sign(value: Expr) -> Expr:
 
 
 def _count(flag: Callable[..., Expr], axes: Axes, *tensors: te.Tensor) -> te.Tensor:
-    ones = elementwise(lambda *values: _where(flag(*values), like(values[0], 1)), *tensors)
-    return reduce(te.sum, ones, axes, keepdims=True)
+    return _row_sum(lambda *values: _where(flag(*values), like(values[0], 1)), axes, *tensors)
 
 
 def _shared_among_ties(
@@ -106,41 +106,106 @@ def index_grad(places: Any, index: Any, grad: Any, grad_x: Any, kernel_name: str
     return Statement(placeholders(*inputs.values()), _stored(result, grad_x, "grad_x"))
 
 
-@Operator
-def log_sum_exp_grad(
-    x: Any, y: Any, grad: Any, grad_x: Any, axes: Any, kernel_name: str
-) -> Statement:
-    """grad * exp(x - y), where y is the log-sum-exp of x."""
-
-    def compute(x: te.Tensor, y: te.Tensor, grad: te.Tensor, _: Axes) -> te.Tensor:
-        return elementwise(lambda v, total, g: g * te.exp(v - total), x, y, grad)
-
-    return _gradient(compute, grad_x, axes, x=x, y=y, grad=grad)
+def _row_sum(term: Callable[..., Expr], axes: Axes, *tensors: te.Tensor) -> te.Tensor:
+    return reduce(te.sum, elementwise(term, *tensors), axes, keepdims=True)
 
 
 @Operator
-def norm_grad(
-    x: Any, y: Any, grad: Any, grad_x: Any, axes: Any, p: Any, kernel_name: str
-) -> Statement:
-    """grad * sign(x) * (|x| / y) ** (p - 1), where y is the p-norm. It is 0 where x is 0."""
+def softmax_grad(x: Any, grad: Any, grad_x: Any, axes: Any, kernel_name: str) -> Statement:
+    """x * (grad - the sum of x * grad), where x is a softmax.
+
+    An x near 1 has lost the digits of 1 - x, so the sum of the others stands in for that.
+    """
+
+    def is_minor(share: Expr) -> Expr:
+        return tirx.Not(share > like(share, 0.75))
+
+    def slope(share: Expr, g: Expr, expected: Expr, rest: Expr, of_rest: Expr) -> Expr:
+        return share * tirx.Select(is_minor(share), g - expected, g * rest - of_rest)
+
+    def compute(x: te.Tensor, grad: te.Tensor, axes: Axes) -> te.Tensor:
+        terms = (
+            tirx.Mul,
+            lambda s, _: _where(is_minor(s), s),
+            lambda s, g: _where(is_minor(s), s * g),
+        )
+        return elementwise(slope, x, grad, *(_row_sum(term, axes, x, grad) for term in terms))
+
+    return _gradient(compute, grad_x, axes, x=x, grad=grad)
+
+
+@Operator
+def log_softmax_grad(x: Any, grad: Any, grad_x: Any, axes: Any, kernel_name: str) -> Statement:
+    """grad - exp(x) * the sum of grad, where x is a log-softmax. An x near 0 is taken apart."""
+
+    def is_major(log: Expr) -> Expr:
+        return log > like(log, -0.25)
+
+    def complement(log: Expr) -> Expr:
+        """1 - exp(log), in which the logarithm undoes the rounding of the power."""
+        power, one = te.exp(log), like(log, 1)
+        return tirx.Select(power < one, (one - power) * (log / te.log(power)), like(log, -1) * log)
+
+    def slope(log: Expr, g: Expr, total: Expr, of_rest: Expr, rest: Expr) -> Expr:
+        major = is_major(log)
+        return tirx.Select(major, g * rest, g) - te.exp(log) * tirx.Select(major, of_rest, total)
+
+    def compute(x: te.Tensor, grad: te.Tensor, axes: Axes) -> te.Tensor:
+        total = _row_sum(lambda g: g, axes, grad)
+        of_rest = _row_sum(lambda log, g: _where(tirx.Not(is_major(log)), g), axes, x, grad)
+        rest = elementwise(complement, _row_sum(lambda log: _where(is_major(log), log), axes, x))
+        return elementwise(slope, x, grad, total, of_rest, rest)
+
+    return _gradient(compute, grad_x, axes, x=x, grad=grad)
+
+
+@Operator
+def log_sum_exp_grad(x: Any, grad: Any, grad_x: Any, axes: Any, kernel_name: str) -> Statement:
+    """grad * softmax(x), and 0 at -inf. The rounded result of the forward pass would not do."""
+
+    def share(g: Expr, top: Expr, total: Expr) -> Expr:
+        return g / tirx.Select(tirx.EQ(te.abs(top), like(top, math.inf)), like(g, 1), total)
+
+    def compute(x: te.Tensor, grad: te.Tensor, axes: Axes) -> te.Tensor:
+        peak = reduce(maximum, x, axes, keepdims=True)
+        powers = elementwise(lambda v, top: te.exp(v - top), x, peak)
+        shares = elementwise(share, grad, peak, reduce(te.sum, powers, axes, keepdims=True))
+        real = elementwise(lambda v, e: _where(tirx.NE(v, like(v, -math.inf)), e), x, powers)
+        return elementwise(tirx.Mul, real, shares)
+
+    return _gradient(compute, grad_x, axes, x=x, grad=grad)
+
+
+@Operator
+def norm_grad(x: Any, grad: Any, grad_x: Any, axes: Any, p: Any, kernel_name: str) -> Statement:
+    """grad * sign(x) * (|x| / its p-norm) ** (p - 1), and 0 where x is 0.
+
+    The norm is found anew, since it may not fit the type that its gradient fits.
+    """
     order = float(p)
 
-    def slope(value: Expr, norm: Expr) -> Expr:
-        if order == 1:
-            return _sign(value)
-        if order == 2:
-            return _where(tirx.Not(_is_zero(norm)), value / norm)
-        power = te.exp(te.log(te.abs(value) / norm) * like(value, order - 1))
+    def slope(value: Expr, norm: Expr, g: Expr) -> Expr:
+        size, ratio = te.abs(value), te.abs(value) / norm
+        fits = tirx.And(ratio > like(size, 1e-300), ratio < like(size, 1e300))
+        log = te.log(tirx.Select(fits, ratio, size)) - _where(tirx.Not(fits), te.log(norm))
+        root = te.exp(log * like(size, (order - 1) / 2))  # which g may bring back into range
         flat = tirx.Or(_is_zero(value), _is_zero(norm))
-        return _where(tirx.Not(flat), _sign(value) * power)
+        return _where(tirx.Not(flat), _sign(value) * root) * g * _where(tirx.Not(flat), root)
 
-    def compute(x: te.Tensor, y: te.Tensor, grad: te.Tensor, axes: Axes) -> te.Tensor:
+    def compute(x: te.Tensor, grad: te.Tensor, axes: Axes) -> te.Tensor:
+        if order == 1:
+            return elementwise(lambda v, g: _sign(v) * g, x, grad)
+        dtype = dtype_of(x) if order == 2 or math.isinf(order) else "float64"
+        norm = lp_norm_compute(x, axes, True, dtype, order, epsilon=0.0)
         if math.isinf(order):
-            shares = _shared_among_ties(elementwise(te.abs, x), y, grad, axes, nan_ties=True)
+            shares = _shared_among_ties(elementwise(te.abs, x), norm, grad, axes, nan_ties=True)
             return elementwise(lambda v, share: _sign(v) * share, x, shares)
-        return elementwise(lambda v, norm, g: slope(v, norm) * g, x, y, grad)
+        if order == 2:
+            shares = elementwise(lambda g, n: _where(tirx.Not(_is_zero(n)), g / n), grad, norm)
+            return elementwise(tirx.Mul, x, shares)
+        return elementwise(slope, cast(x, dtype), norm, cast(grad, dtype))
 
-    return _gradient(compute, grad_x, axes, x=x, y=y, grad=grad)
+    return _gradient(compute, grad_x, axes, x=x, grad=grad)
 
 
 @Operator
@@ -152,11 +217,10 @@ def prod_grad(x: Any, grad: Any, grad_x: Any, axes: Any, kernel_name: str) -> St
         return tirx.Select(zeros > own, _where(tirx.isnan(total), total), total / factor)
 
     def compute(x: te.Tensor, grad: te.Tensor, axes: Axes) -> te.Tensor:
-        # The whole product may leave float32's range where that of the others does not.
         factors = cast(elementwise(lambda v: tirx.Select(_is_zero(v), like(v, 1), v), x), "float64")
-        total = reduce(product, factors, axes, keepdims=True)
-        slopes = elementwise(others, factors, x, total, _count(_is_zero, axes, x))
-        return elementwise(lambda slope, g: slope.astype(dtype_of(g)) * g, slopes, grad)
+        whole = reduce(product, factors, axes, keepdims=True)
+        total = elementwise(tirx.Mul, whole, cast(grad, "float64"))
+        return elementwise(others, factors, x, total, _count(_is_zero, axes, x))
 
     return _gradient(compute, grad_x, axes, x=x, grad=grad)
 
@@ -192,14 +256,18 @@ def layer_norm_grad(
     x: Any,
     grad: Any,
     grad_x: Any,
-    mean: Any,
-    scale: Any,
+    center: Any,
+    root: Any,
+    lean: Any,
     axes: Any,
     epsilon: float,
     kernel_name: str,
     weight: Any = None,
 ) -> Statement:
-    """The gradient of x, then each row's mean and reciprocal deviation, which it finds anew."""
+    """The gradient of x, then for each row what normalizes it: (x - center) * root**2 - lean.
+
+    A mean would be too coarse beside a small spread, and a reciprocal deviation may not fit.
+    """
     inputs = _inputs(x=x, grad=grad, weight=weight)
     data, axes = widened(inputs["x"].tensor), inputs["x"].physical_axes(axes, "axes")
     incoming = cast(inputs["grad"].tensor, dtype_of(data))
@@ -209,7 +277,7 @@ def layer_norm_grad(
         return reduce_mean_d_compute(terms, axes, keepdims=True)
 
     # One sweep finds all four averages, since each is about the rough mean, and corrected after.
-    rough = average(data)
+    rough = elementwise(_as_stored, average(data))
     offsets = elementwise(tirx.Sub, data, rough)
     bias, shift = average(offsets), average(weighted)
     squares, products = (average(elementwise(tirx.Mul, offsets, t)) for t in (offsets, weighted))
@@ -222,27 +290,41 @@ def layer_norm_grad(
         *(weighted, offsets, bias, shift, tilt, factor),
     )
     outputs = _stored(result, grad_x, "grad_x")
-    outputs |= _stored(elementwise(tirx.Add, rough, bias), mean, "mean")
-    return Statement(placeholders(*inputs.values()), outputs | _stored(factor, scale, "scale"))
+    outputs |= _stored(rough, center, "center") | _stored(
+        elementwise(te.sqrt, factor), root, "root"
+    )
+    outputs |= _stored(elementwise(tirx.Mul, bias, factor), lean, "lean")
+    return Statement(placeholders(*inputs.values()), outputs)
+
+
+def _as_stored(value: Expr) -> Expr:
+    """Rounded to its type, even in a row that is done again in wider numbers."""
+    bits = tirx.reinterpret(f"int{8 * dtypes.itemsize(dtype_of(value))}", value)
+    return tirx.reinterpret(dtype_of(value), bits)
 
 
 @Operator
 def affine_grad(
     x: Any,
     grad: Any,
-    mean: Any,
-    scale: Any,
+    center: Any,
+    root: Any,
+    lean: Any,
     grad_weight: Any,
     grad_bias: Any,
     axes: Any,
     kernel_name: str,
 ) -> Statement:
     """The gradients of a layer norm's weight and bias, which are sums over its rows."""
-    inputs = _inputs(x=x, grad=grad, mean=mean, scale=scale)
-    data, incoming, *moments = (cast(t.tensor, inputs["mean"].spec.dtype) for t in inputs.values())
+    inputs = _inputs(x=x, grad=grad, center=center, root=root, lean=lean)
+    data, incoming, *moments = (
+        cast(t.tensor, inputs["center"].spec.dtype) for t in inputs.values()
+    )
     normed = inputs["x"].physical_axes(axes, "axes")
     rows = [axis for axis in range(len(data.shape)) if axis not in normed]
-    products = elementwise(lambda v, g, m, s: g * ((v - m) * s), data, incoming, *moments)
+    products = elementwise(
+        lambda v, g, c, r, b: g * ((v - c) * r * r - b), data, incoming, *moments
+    )
     outputs = _stored(reduce(te.sum, products, rows, False), grad_weight, "grad_weight")
     outputs |= _stored(reduce(te.sum, incoming, rows, False), grad_bias, "grad_bias")
     return Statement(placeholders(*inputs.values()), outputs)

@@ -17,6 +17,7 @@ from tbekit.descriptors.tensors import TENSOR_KEYS, TensorSpec
 from tbekit.errors import TbeError
 from tbekit.runtime.lifetime import undisturbed
 from tbekit.schedules import auto_schedule
+from tbekit.version import EDITION
 
 Parameters = ParamSpec("Parameters")
 _KEEPDIMS = ("keepdims", "keep_dims", "keepdim", "attr2")
@@ -58,7 +59,7 @@ class Operator(Generic[Parameters]):
             if not built:
                 return None
             call = {"op": self.__name__, "arguments": {k: _plain(v) for k, v in arguments.items()}}
-            return build(schedule, *tensors, arguments["kernel_name"], call)
+            return build(schedule, *tensors, arguments["kernel_name"], call | {"edition": EDITION})
 
     def describe(self, *args: Any, **kwargs: Any) -> list[dict[str, Any]]:
         """The output dicts of a call. Nothing is compiled."""

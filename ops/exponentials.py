@@ -20,11 +20,14 @@ from tbekit.schedules.tensors import dtype_of
 
 def _shifted(x: te.Tensor, axes: Axes, dtype: str, beta: float) -> te.Tensor:
     """beta * x, less its maximum. Subtracting comes first, so the product cannot overflow."""
+    is_unbounded = dtype_of(x) in ("bfloat16", "float32", "float64")
     x = widened(x if dtypes.is_float(dtype_of(x)) else cast(x, "float32"), dtype)
-    if beta < 0:
-        x = elementwise(lambda v: v * like(v, -1), x)
+    # Below 1, beta can bring back into range a difference that has left it, so that is halved.
+    factor = math.copysign(0.5 if abs(beta) < 1 and is_unbounded else 1, beta)
+    if factor != 1:
+        x = elementwise(lambda v: v * like(v, factor), x)
     peak = reduce(largest_number, x, axes, keepdims=True)
-    return elementwise(lambda v, top: (v - top) * like(v, abs(beta)), x, peak)
+    return elementwise(lambda v, top: (v - top) * like(v, beta / factor), x, peak)
 
 
 def softmax_v2_compute(
@@ -42,23 +45,27 @@ def log_softmax_v2_compute(
     """A `coarse` result is to be quantized, and needs no digits near 0."""
     dtype = dtype or dtype_of(x)
     shifted = _shifted(x, axes, dtype, beta)
-
-    def total(term: Callable[[Expr], Expr]) -> te.Tensor:
-        return reduce(te.sum, elementwise(term, shifted), axes, keepdims=True)
-
-    if coarse or dtypes.itemsize(dtype) <= 2:
-        log_total = elementwise(te.log, total(te.exp))
+    if coarse:
+        log_total = elementwise(te.log, reduce(te.sum, elementwise(te.exp, shifted), axes, True))
     else:
-        # The maximum's own 1 stays out of the sum, or a dominant entry's result would round to 0.
-        others = total(lambda v: tirx.Select(v >= like(v, 0), like(v, 0), te.exp(v)))
-        ties = total(lambda v: (v >= like(v, 0)).astype("int64"))
-        log_total = elementwise(
-            lambda t, n: _log1p(t + (n.astype(dtype_of(t)) - like(t, 1))), others, ties
-        )
+        log_total = elementwise(log1p, excess(shifted, axes, keepdims=True))
     return converted(elementwise(lambda v, log: v - log, shifted, log_total), dtype)
 
 
-def _log1p(value: Expr) -> Expr:
+def excess(shifted: te.Tensor, axes: Axes, keepdims: bool) -> te.Tensor:
+    """The sum of exp(shifted), less the 1 of its maximum, beside which the rest may round away."""
+
+    def other(value: Expr) -> Expr:
+        return tirx.Select(value >= like(value, 0), like(value, 0), te.exp(value))
+
+    others, total = (
+        reduce(te.sum, elementwise(f, shifted), axes, keepdims) for f in (other, te.exp)
+    )
+    # A total of 2 or more may hold several maxima.
+    return elementwise(lambda o, t: tirx.Select(t < like(t, 1.5), o, t - like(t, 1)), others, total)
+
+
+def log1p(value: Expr) -> Expr:
     rounded = value + like(value, 1)
     return te.log(rounded) + (value - (rounded - like(value, 1))) / rounded
 
@@ -68,13 +75,13 @@ def reduce_log_sum_exp_d_compute(
 ) -> te.Tensor:
     dtype = dtype or dtype_of(x)
     x = widened(x, dtype)
-    powers = elementwise(lambda v, top: te.exp(v - top), x, reduce(maximum, x, axes, keepdims=True))
+    shifted = elementwise(tirx.Sub, x, reduce(maximum, x, axes, keepdims=True))
 
-    def result(top: Expr, total: Expr) -> Expr:
-        return tirx.Select(te.abs(top) < like(top, math.inf), top + te.log(total), top)
+    def result(top: Expr, rest: Expr) -> Expr:
+        return tirx.Select(te.abs(top) < like(top, math.inf), top + log1p(rest), top)
 
-    peak, total = reduce(maximum, x, axes, keepdims), reduce(te.sum, powers, axes, keepdims)
-    return converted(elementwise(result, peak, total), dtype)
+    peak = reduce(maximum, x, axes, keepdims)
+    return converted(elementwise(result, peak, excess(shifted, axes, keepdims)), dtype)
 
 
 def reduce_log_sum_d_compute(

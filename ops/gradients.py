@@ -2,15 +2,16 @@
 
 from typing import Any
 
-from tvm import te
+from tvm import te, tirx
 
 from tbekit import dsl
 from tbekit.descriptors import dtypes
 from tbekit.descriptors.tensors import TensorSpec
 from tbekit.dsl.numbers import converted, widened
-from tbekit.dsl.stages import Axes, cast, largest_number, reduce
+from tbekit.dsl.stages import Axes, Expr, cast, elementwise, largest_number, like, reduce
 from tbekit.errors import TbeError
 from tbekit.ops.entry import Operator, Statement
+from tbekit.ops.exponentials import excess, log1p
 from tbekit.ops.operands import FAST, Input, Output, agree, is_precise, placeholders, require_alike
 from tbekit.schedules.tensors import dtype_of, shape_of
 
@@ -47,13 +48,21 @@ def softmax_cross_entropy_with_logits_compute(
     features, labels = (dsl.broadcast(widened(x), shape) for x in (features, labels))
     peak = reduce(largest_number, features, [1], keepdims=True)
     shifted = dsl.vsub(features, dsl.broadcast(peak, shape))
-    powers = dsl.vexp(shifted)
-    total = _row_sum(powers, [1], precise)
-    surprise = dsl.vsub(dsl.broadcast(dsl.vlog(total), shape), shifted)
+    rest = cast(
+        excess(cast(shifted, "float64") if precise else shifted, [1], True), dtype_of(shifted)
+    )
+    surprise = dsl.vsub(dsl.broadcast(elementwise(log1p, rest), shape), shifted)
     # A class that is masked with -inf, and has no weight, must not make the loss NaN.
     terms = dsl.vcmpsel(labels, 0, "eq", 0, dsl.vmul(labels, surprise))
-    softmax = dsl.vmul(powers, dsl.broadcast(dsl.vrec(total), shape))
-    return _row_sum(terms, [1], precise), dsl.vsub(softmax, labels)
+
+    def slope(value: Expr, label: Expr, others: Expr, share: Expr) -> Expr:
+        # A probability near 1 has lost the digits that its distance from a label of 1 needs.
+        dominates = tirx.And(value >= like(value, 0), others < like(value, 0.5))
+        near_one = like(value, 1) - label - others * share
+        return tirx.Select(dominates, near_one, te.exp(value) * share - label)
+
+    backprop = elementwise(slope, shifted, labels, rest, dsl.vrec(dsl.vadds(rest, 1)))
+    return _row_sum(terms, [1], precise), backprop
 
 
 def _gradient(

@@ -8,7 +8,8 @@ from tvm import tirx
 
 from tbekit.descriptors.dtypes import HALVES, is_float
 from tbekit.schedules.control import Expr, keep
-from tbekit.schedules.nodes import Node, walk
+from tbekit.schedules.nodes import Node, node, walk
+from tbekit.schedules.ranges import binary
 
 _PLAIN = {
     "add": tirx.Add,
@@ -81,6 +82,12 @@ class Arithmetic(ABC):
     def apply(self, op: str, dtype: str, args: Sequence[Expr], attr: Any = None) -> Expr:
         if op == "const":
             return self.constant(attr, dtype)
+        if op in ("checked", "single"):
+            return args[0]
+        if op == "scaled":
+            return self._by_formula(binary.scaled, args, (dtype, attr))
+        if op == "flushing_mul":
+            return self.flushed_product(args[0], args[1], dtype)
         if op == "cast":
             return self.cast(args[0], dtype)
         if op == "reinterpret":
@@ -94,6 +101,16 @@ class Arithmetic(ABC):
         if op in WRAPPING and dtype in ("int32", "int64"):
             return keep(self.wrapping(op, dtype, *args))
         return keep(_PLAIN[op](*args))
+
+    def _by_formula(
+        self, formula: Callable[..., Node], args: Sequence[Expr], dtypes: Sequence[str]
+    ) -> Expr:
+        operands = [node("operand", dtype, attr=(n, 0)) for n, dtype in enumerate(dtypes)]
+        return Values(self, dict(zip(operands, args, strict=True)).get)[formula(*operands)]
+
+    def flushed_product(self, a: Expr, b: Expr, dtype: str) -> Expr:
+        """a * b, or 0 where that is subnormal."""
+        return self._by_formula(binary.flushed, [self.apply("mul", dtype, (a, b))], [dtype])
 
     def combined(self, op: str, dtype: str, values: Sequence[Expr]) -> Expr:
         """An associative operation over any number of values."""

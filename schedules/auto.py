@@ -13,6 +13,7 @@ from tbekit.schedules.nodes import Buffer
 from tbekit.schedules.partition import partition
 from tbekit.schedules.problem import Problem
 from tbekit.schedules.program import Program
+from tbekit.schedules.ranges.checks import with_checks
 from tbekit.schedules.tensors import Key
 
 
@@ -30,7 +31,7 @@ def auto_schedule(
 ) -> Schedule:
     """Plan the graph that ends in `outputs`, for the target of `like` or of `build_config`."""
     parts, buffers = partition([outputs] if isinstance(outputs, te.Tensor) else outputs)
-    problems = tuple(map(_prepared, parts))
+    problems = tuple(map(_simplified, with_checks([_masked(part) for part in parts])))
     config = current_config()
     archs = [program.arch for program in like.programs] if like else config.architectures()
     invariant = (like or config).batch_invariant
@@ -39,8 +40,15 @@ def auto_schedule(
     return Schedule(problems, buffers, tuple(programs), invariant)
 
 
-def _prepared(problem: Problem) -> Problem:
+def _masked(problem: Problem) -> Problem:
     problem = rewrites.compare_bytes_once(rewrites.mark_shifted_exponentials(problem))
-    if any(node.op == "padded" for node in problem.nodes):  # the 5HD branch
-        problem = blocked.trim_padding(simplify_axes(blocked.mask_padding(problem)))
+    is_blocked = any(node.op == "padded" for node in problem.nodes)  # the 5HD branch
+    return (
+        blocked.trim_padding(simplify_axes(blocked.mask_padding(problem)))
+        if is_blocked
+        else problem
+    )
+
+
+def _simplified(problem: Problem) -> Problem:
     return rewrites.cheapen_smooth_values(simplify_axes(problem))

@@ -98,7 +98,9 @@ def _without_terms(problem: Problem) -> Problem:
 
 
 def _single_term(value: Node) -> Node:
-    return nodes.cast(value.args[0].args[value.attr], value.dtype) if value.op == "part" else value
+    if value.op != "part":
+        return value
+    return nodes.single(nodes.cast(value.args[0].args[value.attr], value.dtype))
 
 
 def _merged(problem: Problem) -> Problem:

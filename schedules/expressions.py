@@ -104,7 +104,7 @@ class Translator:
                 node("select", term.dtype, counts, term, nodes.const(identity, term.dtype))
                 for term, identity in zip(terms, combiner.identities, strict=True)
             ]
-        results = _reduced(combiner, terms) if has_axes else terms
+        results = _reduced(combiner, terms) if has_axes else list(map(nodes.single, terms))
         start = list(map(self.value, body.init)) or start
         if not start:
             return results[index]

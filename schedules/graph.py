@@ -16,7 +16,7 @@ from tbekit.schedules import blocked, nodes
 from tbekit.schedules.axes import select_axes
 from tbekit.schedules.expressions import Translator, computed_in
 from tbekit.schedules.indices import Space
-from tbekit.schedules.limits import MOST_OPERATIONS
+from tbekit.schedules.limits import MOST_OPERATIONS, too_many_operations
 from tbekit.schedules.nodes import Access, Affine, Bound, Buffer, Node, node
 from tbekit.schedules.problem import Axis, Problem, Store
 from tbekit.schedules.tensors import Key, dtype_of, extent_from, key_of, row_major_strides, shape_of
@@ -190,10 +190,7 @@ class Reader:
         readings = Counter(key for key, _ in self._values if key[0].input_tensors)
         often = [key for key, n in readings.items() if n > _FEW and key not in self._buffers.cuts]
         if not often:
-            raise TbeError(
-                f"the graph takes over {MOST_OPERATIONS} operations for each element in one pass; "
-                "write its longest expressions as several stages, or as reductions"
-            )
+            raise too_many_operations()
         raise TooLarge(min(often, key=readings.__getitem__))
 
     def _claim_row(self, reduction: te.Tensor, at: Position) -> bool:

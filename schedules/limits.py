@@ -3,11 +3,15 @@
 import ctypes
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
-from tvm import te
+import tvm
+from tvm import te, tirx
 
 from tbekit.descriptors.sizes import typical
 from tbekit.errors import TbeError
+from tbekit.schedules.expressions import operands_of
+from tbekit.schedules.ordering import parts_first
 from tbekit.schedules.tensors import Key, key_of, producers, shape_of
 
 MOST_TENSORS = 1024  # that a kernel takes and gives
@@ -39,6 +43,34 @@ def checked_producers(outputs: Sequence[te.Tensor]) -> list[te.Tensor]:
 def check_tensor_count(count: int) -> None:
     if count > MOST_TENSORS:
         raise TbeError(f"the graph has over {MOST_TENSORS} inputs and outputs; {_REMEDY}")
+
+
+def check_expression(body: Any) -> Any:
+    """`body`, unless it has too many operations, those in its indices included."""
+    count = 0
+
+    def parts(expr: Any) -> Iterable[Any]:
+        nonlocal count
+        if (count := count + 1) > MOST_OPERATIONS:
+            keep_for_good(body)
+            raise too_many_operations()
+        if isinstance(expr, tirx.Reduce):
+            return expr.source
+        inner = expr.args if isinstance(expr, tvm.ir.Call) else operands_of(expr)
+        return [
+            each for each in inner if not isinstance(each, te.Tensor | tirx.IntImm | tirx.FloatImm)
+        ]
+
+    roots = body if isinstance(body, list | tuple) else [body]
+    list(parts_first(filter(tvm.ir.is_prim_expr, roots), parts))
+    return body
+
+
+def too_many_operations() -> TbeError:
+    return TbeError(
+        f"the graph takes over {MOST_OPERATIONS} operations for each element in one pass; "
+        "write its longest expressions as several stages, or as reductions"
+    )
 
 
 def keep_for_good(objects: object) -> None:

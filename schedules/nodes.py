@@ -1,11 +1,21 @@
 """Scalar expressions over a problem's axes, as a graph in which equal nodes are one object."""
 
+import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
+from tbekit.descriptors.dtypes import is_float
 from tbekit.schedules.ordering import parts_first
+
+
+class Check(NamedTuple):
+    """Passed by a magnitude from `floor` to `ceiling` that is well inside its type's range."""
+
+    floor: float
+    ceiling: float = math.inf
+    has_exact_factors: bool = False  # then a factor of 0 makes the value exact too
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,6 +26,11 @@ class Buffer:
     dtype: str
     size: Any
     scratch: bool = False
+    spills: Check | None = None
+
+    def spilling(self, check: Check) -> "Buffer":
+        """With room after its values for the fraction and the power of those that fail `check`."""
+        return replace(self, size=3 * self.size, spills=check)
 
 
 @dataclass(frozen=True)
@@ -75,7 +90,9 @@ class Node:
     Besides arithmetic, `op` is one of these, with its `attr`:
     const (the value), load (an Access), index (an Affine), reduce (a Combiner, with one argument
     per accumulator), part (which accumulator of its reduce), operand (side and accumulator,
-    inside a Combiner), padded (the Bounds outside which its argument is padding).
+    inside a Combiner), padded (the Bounds outside which its argument is padding), checked (the
+    Check without which its row is done again). A single is the result of a reduction of one term,
+    and a scaled is its first argument times 2 to the power of its second (whose type is `attr`).
     """
 
     op: str
@@ -92,6 +109,7 @@ class Combiner:
     identities: tuple[Any, ...]
     # An operation that can merge a few terms instead, while their other accumulators are constant.
     on_terms: str | None = None
+    check: Check | None = None  # for a partial result, if that may leave the type's range
 
     @property
     def kind(self) -> str | None:
@@ -117,6 +135,7 @@ class Combiner:
         return self.kind in ("max", "min", "larger", "bit_and", "bit_or")
 
 
+ARITHMETIC_KINDS = frozenset(("add", "mul", "flushing_mul"))  # the others choose among values
 _interned: weakref.WeakValueDictionary[Any, Node] = weakref.WeakValueDictionary()
 
 
@@ -132,6 +151,10 @@ def const(value: Any, dtype: str) -> Node:
 
 def cast(value: Node, dtype: str) -> Node:
     return value if value.dtype == dtype else node("cast", dtype, value)
+
+
+def single(term: Node) -> Node:
+    return node("single", term.dtype, term) if is_float(term.dtype) else term
 
 
 def part(reduction: Node, index: int = 0) -> Node:
@@ -156,7 +179,7 @@ def is_float32_sum(value: Node) -> bool:
 
 
 _COSTS = {"exp": 18, "exp_nonpositive": 12, "log": 30, "div": 5, "sqrt": 6, "round_to": 4}
-_COSTS |= {"erf": 32, "tanh": 32}
+_COSTS |= {"erf": 32, "tanh": 32, "scaled": 18}
 
 
 def cost(value: Node) -> int:
@@ -173,6 +196,16 @@ def arms(value: Node) -> list[Node]:
     """What a value may be, through any number of selects."""
     reached = parts_first([value], lambda each: each.args[1:] if each.op == "select" else ())
     return [each for each in reached if each.op != "select"]
+
+
+def is_whole(value: Node) -> bool:
+    """Whether a float is always an integer."""
+    return all(
+        float(arm.attr).is_integer()
+        if arm.op == "const"
+        else arm.op == "cast" and not is_float(arm.args[0].dtype)
+        for arm in arms(value)
+    )
 
 
 def rewrite(roots: Sequence[Node], rule: Callable[[Node], Node]) -> list[Node]:

@@ -1,14 +1,14 @@
 """Sharing long reductions among workers: partial results first, then their fixed-order merge."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from tbekit.schedules import nodes
 from tbekit.schedules.axes import select_axes, simplify_axes
-from tbekit.schedules.formulas import op
+from tbekit.schedules.formulas import op, select
 from tbekit.schedules.nodes import Access, Affine, Buffer, Node, node
 from tbekit.schedules.problem import Problem, Store, Sweep
 
@@ -26,17 +26,21 @@ def split(problem: Problem, shared: Collection[int]) -> Iterator[Problem]:
     last = [sweep for sweep in sweeps if sweep.reductions][-1]
     totals: dict[Node, Node] = {}
     for sweep in sweeps:
-        partials: list[Store] = []
+        values = (value for reduction in sweep.reductions for value in nodes.parts(reduction))
+        partials = {value: to_scratch(problem, wide, value) for value in values}
         merged: dict[Node, Node] = {}
         for reduction in sweep.reductions:
-            stores = [to_scratch(problem, wide, value) for value in nodes.parts(reduction)]
-            terms = list(map(read_back, stores))
-            if peak and sweep is sweeps[0] and partials:
-                stores, terms = _rescaled(stores[0], peak, read_back(partials[0]), merged[peak])
+            terms = [read_back(partials[value]) for value in nodes.parts(reduction)]
+            if peak and peak in merged:
+                terms = [_rescaled(reduction, partials, peak, merged[peak])]
+                # A chunk of -inf must give 0, not NaN.
+                finite = op("max", peak, float(np.finfo(peak.dtype).min))
+                total = nodes.part(reduction)
+                [own] = nodes.substitute([total], {peak: finite})
+                partials[total] = replace(partials[total], value=own)
             merges = _merges(reduction, terms, precise=len(problem.sweeps) == 1)
             merged.update(zip(nodes.parts(reduction), merges, strict=True))
-            partials += stores
-        yield simplify_axes(_given(Problem(axes, (*partials, *sweep.stores)), totals))
+        yield simplify_axes(_given(Problem(axes, (*partials.values(), *sweep.stores)), totals))
         if not merged:
             continue
         needed = () if sweep is sweeps[-1] else merged
@@ -57,19 +61,31 @@ def _merges(reduction: Node, terms: Sequence[Node], precise: bool) -> list[Node]
     return nodes.parts(node("reduce", reduction.dtype, *terms, attr=combiner))
 
 
-def _shifted_power(total: Node, peak: Node) -> tuple[Node, Node] | None:
-    """For a sum of exp(beta * (x - peak)), or of 0 under a mask: that term, and x."""
-    term = total.args[0]
+def _shifted_power(total: Node, peak: Node) -> tuple[Node, Node, Node | None] | None:
+    """For a sum of exp(beta * (x - peak)), or of 0 under a mask: that term, and x.
+
+    Third, if the sum leaves out the terms at which x is the peak, the test for those.
+    """
+    term, at_peak = total.args[0], None
     if term.op == "select" and peak not in nodes.walk(term.args[:1]):
-        otherwise = term.args[2]
-        term = term.args[1] if otherwise.op == "const" and otherwise.attr == 0 else term
+        term = term.args[1] if _is_zero(term.args[2]) else term
+    if term.op == "select" and _is_zero(term.args[1]):
+        at_peak, _, term = term.args
     if total.attr.kind != "add" or term.op != "exp_nonpositive":
         return None
-    shift = term.args[0]
+    [shift] = term.args
+    if at_peak and not (
+        at_peak.op == "ge" and at_peak.args[0] is shift and _is_zero(at_peak.args[1])
+    ):
+        return None
     while shift.op == "mul":
         shift = shift.args[0]
     x, top = shift.args
-    return (term, x) if top is peak else None
+    return (term, x, at_peak) if top is peak else None
+
+
+def _is_zero(value: Node) -> bool:
+    return value.op == "const" and value.attr == 0
 
 
 def _with_sums_beside_peak(sweeps: Sequence[Sweep]) -> tuple[Sequence[Sweep], Node | None]:
@@ -77,21 +93,33 @@ def _with_sums_beside_peak(sweeps: Sequence[Sweep]) -> tuple[Sequence[Sweep], No
     if len(sweeps) < 2 or len(sweeps[0].reductions) != 1 or sweeps[0].stores or sweeps[1].stores:
         return sweeps, None
     [top], sums = sweeps[0].reductions, sweeps[1].reductions
-    if not all(_shifted_power(total, nodes.part(top)) for total in sums):
+    powers = [_shifted_power(total, nodes.part(top)) for total in sums]
+    if not all(
+        power and _with_peak(total, power) in sums
+        for total, power in zip(sums, powers, strict=True)
+    ):
         return sweeps, None
     return [Sweep((top, *sums), ()), *sweeps[2:]], nodes.part(top)
 
 
-def _rescaled(
-    partial: Store, peak: Node, of_chunk: Node, of_row: Node
-) -> tuple[list[Store], list[Node]]:
-    """A chunk's sum from its own maximum, and that sum as a term of the row's."""
-    term, x = _shifted_power(partial.value.args[0], peak) or ()  # type: ignore[misc]
-    # A chunk of -inf must give 0, not NaN.
-    finite = op("max", peak, float(np.finfo(peak.dtype).min))
-    [total] = nodes.substitute([partial.value], {peak: finite})
-    [scale] = nodes.substitute([term], {x: of_chunk, peak: of_row})
-    return [replace(partial, value=total)], [op("mul", read_back(partial), scale)]
+def _with_peak(total: Node, power: tuple[Node, Node, Node | None]) -> Node:
+    """The same sum, with no term left out."""
+    term, _, at_peak = power
+    return nodes.rewrite([total], lambda n: term if n.args[:1] == (at_peak,) else n)[0]
+
+
+def _rescaled(reduction: Node, partials: Mapping[Node, Store], peak: Node, of_row: Node) -> Node:
+    """A chunk's sum from its own maximum, as a term of the row's."""
+    power = _shifted_power(reduction, peak)
+    assert power, "only such sums share a step with their peak"
+    term, x, at_peak = power
+    known = {x: read_back(partials[peak]), peak: of_row}
+    whole = read_back(partials[nodes.part(_with_peak(reduction, power))])
+    rescaled = op("mul", whole, *nodes.substitute([term], known))
+    if at_peak is None:
+        return rescaled
+    [has_peak] = nodes.substitute([at_peak], known)
+    return select(has_peak, read_back(partials[nodes.part(reduction)]), rescaled)
 
 
 def axis_to_cut(
@@ -112,10 +140,13 @@ def _given(problem: Problem, known: dict[Node, Node]) -> Problem:
 
 
 def to_scratch(problem: Problem, axes: Sequence[int], value: Node) -> Store:
+    """The store of a reduction's result, for each position on `axes`."""
     strides = [0] * len(problem.axes)
     for place, axis in enumerate(axes):
         strides[axis] = math.prod(problem.axes[inner].extent for inner in axes[place + 1 :])
     buffer = Buffer("scratch", value.dtype, problem.count(axes), scratch=True)
+    if value.attr == 0 and (check := value.args[0].attr.check):
+        buffer = buffer.spilling(check)
     return Store(Access(buffer, Affine(tuple(strides))), value)
 
 

@@ -1,9 +1,13 @@
 """The part of TVM that TBE's operator files use, as `from te import tvm` gives it."""
 
+import inspect
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+from tbekit import compiler  # noqa: F401
+
+# isort: split
 import tvm
 from tvm import te
 from tvm.te import (
@@ -27,6 +31,7 @@ from tbekit.descriptors.dtypes import parse_dtype
 from tbekit.dsl.stages import Expr, extents
 from tbekit.dsl.tensors import Tensor, named_errors, plain, scalar, shape_from, stage, with_attrs
 from tbekit.errors import TbeError
+from tbekit.schedules.limits import check_expression
 
 __all__ = [
     "abs",
@@ -67,6 +72,16 @@ def placeholder(
     return with_attrs(result, attrs)
 
 
+def _limited(fcompute: Callable[..., Any]) -> Callable[..., Any]:
+    """TVM reads a body by recursion, and a very deep one would overflow the stack."""
+
+    def body(*indices: Expr) -> Any:
+        return check_expression(fcompute(*indices))
+
+    body.__signature__ = inspect.signature(fcompute, follow_wrapped=False)  # type: ignore[attr-defined]
+    return body
+
+
 @stage
 def compute(
     shape: Any,
@@ -77,7 +92,7 @@ def compute(
 ) -> Any:
     """TBE's tags steer its schedules. Ours read only the structure, so the tag is dropped."""
     try:
-        return with_attrs(te.compute(_extents(shape), fcompute, str(name)), attrs)
+        return with_attrs(te.compute(_extents(shape), _limited(fcompute), str(name)), attrs)
     except (ValueError, tvm.error.InternalError) as error:  # TVM's word on a malformed body
         raise TbeError(f"the body of {name!r} is not valid: {error}") from error
 

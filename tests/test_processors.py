@@ -84,8 +84,10 @@ def check(build, pytestconfig):
     def check(call):
         kernel, run = build(call)
         with noting(call, kernel.arch):
-            for hard in (False, True):
-                inputs = reference.sample_inputs(kernel, pytestconfig.option.seed, hard)
+            for hard, extreme in reference.kinds_of_inputs(kernel):
+                inputs = reference.sample_inputs(
+                    kernel, pytestconfig.option.seed, hard, None, extreme
+                )
                 reference.compare(kernel.call, inputs, run(*inputs))
 
     return check

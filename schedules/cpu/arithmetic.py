@@ -14,6 +14,7 @@ from tbekit.schedules.control import Expr, keep, run_time, typed
 from tbekit.schedules.cpu import functions
 from tbekit.schedules.cpu.processors import Processor
 from tbekit.schedules.cpu.shuffles import joined, pick
+from tbekit.schedules.nodes import ARITHMETIC_KINDS
 from tbekit.schedules.tensors import dtype_of
 
 _INTRINSICS = {
@@ -172,7 +173,7 @@ class VectorArithmetic(Arithmetic):
             # a * 1 + b has the bits of a + b. The fence keeps LLVM from noticing.
             one = self.fenced(self.constant(1, dtype))
             return balanced(lambda a, b: self.intrinsic("fma", a, one, b), values)
-        if self.processor.family != "x86_64" or not is_float(dtype) or op in ("add", "mul"):
+        if self.processor.family != "x86_64" or not is_float(dtype) or op in ARITHMETIC_KINDS:
             return super().combined(op, dtype, values)
         # x86's max and min may drop a NaN, so NaNs are looked for apart, two at a time.
         if len(values) > 8:  # more would not stay in registers for the search

@@ -15,19 +15,21 @@ from tbekit.schedules.cpu.leaders import Leaders
 from tbekit.schedules.cpu.memory import Array
 from tbekit.schedules.cpu.packs import Pack, Pattern
 from tbekit.schedules.cpu.plan import LONG_BODY
+from tbekit.schedules.cpu.redoing import doubtful_tiles
 from tbekit.schedules.cpu.stages import Stages, drain_register, drain_tile, narrow_total
 from tbekit.schedules.cpu.stops import Stop, stretches
 from tbekit.schedules.cpu.tile import Cell, Moves, Tile
 from tbekit.schedules.cpu.totals import Key, Terms, Totals
 from tbekit.schedules.folding import Fold, RunningTotal
-from tbekit.schedules.nodes import Node, cost
+from tbekit.schedules.nodes import ARITHMETIC_KINDS, Node, cost
 from tbekit.schedules.problem import Sweep
+from tbekit.schedules.ranges.checks import doubt
 
 Stretch = Sequence[tuple[Int, Moves]]  # positions on the outer reduced axes, each with its number
 RowInputs = Mapping[Node, list[Expr]]  # for each vector of a pack
 
 
-def emit_tile(tile: Tile) -> None:
+def emit_tile(tile: Tile, redoes: bool = True) -> None:
     nest, problem = tile.nest, tile.nest.problem
     reused = nest.reused if nest.plan.stash else ()
     stash = {node: tile.allocate(node.dtype, nest.tile_elements) for node in reused}
@@ -35,7 +37,10 @@ def emit_tile(tile: Tile) -> None:
     for sweep in problem.sweeps:
         tile.save(finished, problem.row_inputs(sweep))
         finished = _SweepEmitter(tile, sweep, stash).emit()
-    tile.store(finished, problem.row_stores)
+    flag = doubt(problem) if redoes else None
+    for pack in tile.store(finished, problem.row_stores):
+        for again in doubtful_tiles(tile, pack, flag) if flag else ():
+            emit_tile(again, redoes=False)
 
 
 @dataclass(frozen=True)
@@ -189,7 +194,7 @@ class _SweepEmitter:
         vectors = packs * len(self._pattern.vectors)
         if packs == 1 or None in kinds:
             return False
-        if kinds <= {"add", "mul"}:
+        if kinds <= ARITHMETIC_KINDS:
             # Only a power of two stays whole, so that the order does not depend on `in_step`.
             return vectors > self._in_step or packs.bit_count() > 1
         return vectors > 2 * self._in_step  # the search for a NaN is cheaper among more
@@ -240,7 +245,7 @@ class _SweepEmitter:
                 if self._nest.reused[node] is self._sweep:
                     array.write(self._in_stash(visit.slot, vector), plan.lanes, values[node])
         for store in self._sweep.stores:
-            pack.store(store)
+            pack.store(store, self._tile.live)
 
     def _prefetch(self, pack: Pack, nth: int) -> None:
         """While the costliest sweep computes, memory can bring what the others will need."""

@@ -23,10 +23,10 @@ from tbekit.schedules.control import (
 )
 from tbekit.schedules.cpu.arithmetic import helper_functions
 from tbekit.schedules.cpu.emitter import emit_tile
-from tbekit.schedules.cpu.memory import Array
+from tbekit.schedules.cpu.memory import Array, on_stack
 from tbekit.schedules.cpu.plan import Nest
 from tbekit.schedules.cpu.processors import Processor
-from tbekit.schedules.cpu.tile import Tile
+from tbekit.schedules.cpu.tile import Rows, Tile
 from tbekit.schedules.program import Step
 
 # Larger working arrays come from the heap, since a caller's thread may have a small stack.
@@ -43,12 +43,6 @@ class TaskFunction:
     private_bytes: Any  # that each thread must supply
 
 
-def _on_stack(dtype: str, nbytes: int) -> Array:
-    """TVM aligns a stack array to 16 bytes at most, unless its type asks for more."""
-    lines = T.alloc_buffer((max(1, nbytes // 64),), "uint8x64")
-    return Array(view(T.Bind(T.address_of(lines[0])), dtype), dtype)
-
-
 class _WorkingArrays:
     def __init__(self, private: Expr) -> None:
         self._private = private
@@ -58,7 +52,7 @@ class _WorkingArrays:
         nbytes = round_up(size * itemsize(dtype), 64)
         if self._stack_bytes + most(nbytes) <= _MOST_STACK_BYTES:
             self._stack_bytes += most(nbytes)
-            return _on_stack(dtype, most(nbytes))
+            return on_stack(dtype, most(size))
         offset = typed(run_time(self.private_bytes), "int64")
         start = T.Bind(T.handle_add_byte_offset(self._private, offset))
         self.private_bytes += nbytes
@@ -79,10 +73,12 @@ def task_function(name: str, step: Step, processor: Processor) -> TaskFunction:
         }
         with helper_functions() as helpers:
             # LLVM aligns spilled registers only in a frame that has an aligned array in use.
-            _on_stack("uint8", 64).prefetch(0)
+            on_stack("uint8", 64).prefetch(0)
             for task in loop(count if nest.tasks != 1 else 1):
                 number = bind(first + task) if nest.tasks != 1 else 0
-                emit_tile(Tile(nest, processor, arrays, working.allocate, number))
+                emit_tile(
+                    Tile(nest, processor, arrays, working.allocate, Rows.of_task(nest, number))
+                )
         if helpers:
             with T.attr(0, "pragma_import_llvm", tvm.ir.StringImm("".join(helpers.values()))):
                 T.evaluate(0)

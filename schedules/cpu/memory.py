@@ -8,8 +8,8 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from tbekit.descriptors.dtypes import itemsize
-from tbekit.descriptors.sizes import constant_part, power_of_two_below, typical
-from tbekit.schedules.control import Expr, Int, keep, run_time, typed
+from tbekit.descriptors.sizes import ceil_div, constant_part, power_of_two_below, typical
+from tbekit.schedules.control import Expr, Int, keep, run_time, typed, view
 from tbekit.schedules.cpu.shuffles import (
     SEGMENT_BYTES,
     evens_first,
@@ -120,6 +120,12 @@ class Array:
         side = power_of_two_below(min(len(run), lanes, SEGMENT_BYTES // self.itemsize))
         for first in run[::side]:
             yield min(first, run.stop - side), side
+
+
+def on_stack(dtype: str, size: int) -> Array:
+    """TVM aligns a stack array to 16 bytes at most, unless its type asks for more."""
+    lines = T.alloc_buffer((max(1, ceil_div(size * itemsize(dtype), 64)),), "uint8x64")
+    return Array(view(T.Bind(T.address_of(lines[0])), dtype), dtype)
 
 
 def is_paired(offsets: Sequence[Any]) -> bool:

@@ -16,6 +16,7 @@ from tbekit.schedules.control import (
     bind,
     keep,
     known,
+    loop,
     position,
     run_time,
     typed,
@@ -47,7 +48,7 @@ class Pattern:
         interleaved: bool = False,
         paired: bool = False,
     ) -> None:
-        every = range(len(problem.axes))
+        self.axis, every = axis, range(len(problem.axes))
         ranges = [range(problem.axes[a].extent if a in block else 1) for a in every]
         self.points: list[Point] = list(product(*ranges))
         order = evens_first(lanes) if paired else range(lanes)
@@ -81,7 +82,7 @@ class Pack:
         given: Callable[[Node, int], Expr | None],
     ) -> None:
         self._arithmetic, self._arrays, self._pattern = arithmetic, arrays, pattern
-        self._at, self._given = at, given
+        self.at, self._given = at, given
         self._loaded: dict[Access, list[Expr]] = {}
         self.vectors = [self._values(vector) for vector in range(len(pattern.vectors))]
 
@@ -93,7 +94,7 @@ class Pack:
         if value is not None:
             return value
         if node.op == "index":
-            first = self._arithmetic.spread(typed(position(node.attr, self._at), node.dtype))
+            first = self._arithmetic.spread(typed(position(node.attr, self.at), node.dtype))
             steps = self._arithmetic.constants(self._pattern.offsets(node.attr)[vector], node.dtype)
             return keep(tirx.Add(first, steps))
         if node.op != "load":
@@ -138,9 +139,13 @@ class Pack:
                 own = range(place * lanes, (place + 1) * lanes)
                 values.known[node] = pick([result], own) if count > 1 else result
 
-    def store(self, store: Store) -> None:
+    def store(self, store: Store, live: Callable[[Int], Flag] | None = None) -> None:
+        """`live` says which lanes to store, of a pack that has one vector."""
         access = store.access
         stored = [values[store.value] for values in self.vectors]
+        if live:
+            self._store_some(access, self._arithmetic.encode(stored[0], access.buffer.dtype), live)
+            return
         starts = [self._bfloat16_pairs(access, v, store.value) for v in range(len(stored))]
         if all(start is not None for start in starts):
             for start, value in zip(starts, stored, strict=True):
@@ -158,8 +163,21 @@ class Pack:
                 piece = value if len(lanes) == self._arithmetic.lanes else pick([value], lanes)
                 array.scatter(base, [[offsets[vector][lane] for lane in lanes]], [piece])
 
+    def _store_some(self, access: Access, value: Expr, live: Callable[[Int], Flag]) -> None:
+        """Lane by lane: another thread may be storing the others."""
+        dtype, lanes = stored_as(access.buffer.dtype), self._arithmetic.lanes
+        held = Array(T.alloc_buffer((lanes,), dtype), dtype)
+        held.write(0, lanes, value)
+        for lane in loop(lanes):
+            at = [c + lane if axis == self._pattern.axis else c for axis, c in enumerate(self.at)]
+            inside = (position(g.position, at) < run_time(g.limit) for g in access.guards)
+            for _ in when(all_of(live(lane), *inside)):
+                self._arrays[access.buffer].write(
+                    position(access.address, at), 1, held.read(lane, 1)
+                )
+
     def _place(self, access: Access) -> tuple[Int, Offsets]:
-        return bind(position(access.address, self._at)), self._pattern.offsets(access.address)
+        return bind(position(access.address, self.at)), self._pattern.offsets(access.address)
 
     def _guarded_load(self, access: Access, vector: int) -> Expr:
         """Lanes in the padding are left as zeros."""
@@ -182,7 +200,7 @@ class Pack:
             farthest = ((guard, max(step[lane] for lane in lanes)) for guard, step in pairs)
             return all_of(
                 *(
-                    position(guard.position, self._at) < run_time(guard.limit - far)
+                    position(guard.position, self.at) < run_time(guard.limit - far)
                     for guard, far in farthest
                 )
             )

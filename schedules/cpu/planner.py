@@ -31,8 +31,8 @@ from tbekit.schedules.cpu.scenarios import attempts
 from tbekit.schedules.cpu.short_runs import easier_parts
 from tbekit.schedules.narrowing import narrow_indices, narrow_integer_sums
 from tbekit.schedules.problem import Problem
-from tbekit.schedules.products import scale_products
 from tbekit.schedules.program import Branch, Step
+from tbekit.schedules.ranges.products import guard_products
 from tbekit.schedules.rewrites import (
     compare_halves_as_integers,
     copy_halves_as_bits,
@@ -78,7 +78,7 @@ def plan_cpu(problem: Problem, arch: str, rules: CpuRules) -> Iterator[Branch]:
 
 
 def _narrowed(problem: Problem) -> Problem:
-    problem = copy_halves_as_bits(compare_halves_as_integers(scale_products(problem)))
+    problem = copy_halves_as_bits(compare_halves_as_integers(guard_products(problem)))
     problem = narrow_indices(problem, f"int{8 * widest_type(problem)}")
     # Beside wider values, narrow terms would have to be packed.
     only_bytes = all(itemsize(access.buffer.dtype) == 1 for access in problem.full_accesses)

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from tbekit.schedules import nodes
-from tbekit.schedules.control import Expr, Int, bind, digits, loop, minimum, run_time
+from tbekit.schedules.control import Expr, Flag, Int, bind, digits, loop, minimum, run_time
 from tbekit.schedules.cpu.arithmetic import VectorArithmetic
 from tbekit.schedules.cpu.memory import Array
 from tbekit.schedules.cpu.packs import Pack, Pattern
@@ -32,6 +32,26 @@ class Cell:
     row_values: Int  # where its own start, in an array of row values
 
 
+@dataclass(frozen=True)
+class Rows:
+    """Which rows a tile has."""
+
+    origin: Moves  # of the first, on every kept axis that is not in a block
+    groups: Int
+    live: Callable[[Int], Flag] | None = None  # by lane, if only some rows may be stored
+
+    @classmethod
+    def of_task(cls, nest: Nest, task: Int) -> "Rows":
+        extents = [*(nest.problem.axes[axis].extent for axis in nest.task_axes), nest.tiles]
+        *outer, tile = digits(task, extents)
+        groups = run_time(nest.plan.tile)
+        first_group = bind(tile * groups)
+        if nest.groups % nest.plan.tile:
+            groups = minimum(groups, run_time(nest.groups) - first_group)
+        origin: dict[int | None, Int] = dict(zip(nest.task_axes, outer, strict=True))
+        return cls({**origin, nest.group_axis: bind(first_group * nest.plan.group)}, groups)
+
+
 class Tile:
     def __init__(
         self,
@@ -39,17 +59,11 @@ class Tile:
         processor: Processor,
         arrays: Mapping[Buffer, Array],
         allocate: Callable[[str, Any], Array],
-        task: Int,
+        rows: Rows,
     ) -> None:
         self.nest, self.processor, self.arrays, self.allocate = nest, processor, arrays, allocate
+        self._origin, self._groups, self.live = rows.origin, rows.groups, rows.live
         problem, plan = nest.problem, nest.plan
-        extents = [*(problem.axes[axis].extent for axis in nest.task_axes), nest.tiles]
-        *outer, tile = digits(task, extents)
-        self._origin: Moves = dict(zip(nest.task_axes, outer, strict=True))
-        self._groups = run_time(plan.tile)
-        self._first_group = bind(tile * self._groups)
-        if nest.groups % plan.tile:
-            self._groups = minimum(self._groups, run_time(nest.groups) - self._first_group)
         self._pattern = Pattern(problem, nest.group_axis, plan.group, nest.kept_block)
         self._saved: dict[Node, Array] = {}  # each as [group][point of the kept block][row]
         strides, stride = [0] * len(problem.axes), plan.group
@@ -89,10 +103,12 @@ class Tile:
                     array.write(self._slot(group, point), size, values[node])
         self._saved |= fresh
 
-    def store(self, finished: Sequence[Totals], stores: Sequence[Store]) -> None:
+    def store(self, finished: Sequence[Totals], stores: Sequence[Store]) -> Iterator[Pack]:
+        """Yields each group's row values once they are stored."""
         for _, pack in self._row_packs(finished):
             for store in stores:
-                pack.store(store)
+                pack.store(store, self.live)
+            yield pack
 
     def _row_packs(self, finished: Sequence[Totals]) -> Iterator[tuple[Int, Pack]]:
         """The row values of each group, with one lane for each of its rows."""
@@ -115,5 +131,5 @@ class Tile:
 
     def _group_start(self, group: Int) -> Int:
         rows, size = self.nest.rows, self.nest.plan.group
-        start = bind((self._first_group + group) * size)
+        start = bind(self._origin.get(self.nest.group_axis, 0) + group * size)
         return minimum(start, run_time(rows - size)) if rows % size else start

@@ -12,6 +12,7 @@ from tbekit.schedules.cpu.plan import Nest
 from tbekit.schedules.cpu.processors import Processor
 from tbekit.schedules.cpu.shuffles import in_order, reduced_across
 from tbekit.schedules.folding import Fold, State
+from tbekit.schedules.nodes import ARITHMETIC_KINDS
 
 
 class Totals:
@@ -43,7 +44,7 @@ class Totals:
 
     def write(self, cell: Int, point: Int, state: State) -> None:
         for array, value in zip(self._arrays, self.fold.converted(state, self._types), strict=True):
-            if self._revisited and self.fold.reduction.attr.kind not in ("add", "mul"):
+            if self._revisited and self.fold.reduction.attr.kind not in ARITHMETIC_KINDS:
                 # Or LLVM stores only the lanes that change, which takes 12 cycles on AMD.
                 value = VectorArithmetic(self._processor, self._nest.plan.lanes).fenced(value)
             array.write(self._start(cell, point), self._nest.plan.lanes, value)

@@ -37,6 +37,9 @@ class AdaptiveTeam(Team):
                 self._down_columns(fold, states, for_all)
         return [state.get() for state in states]
 
+    def _meets_in_warp(self) -> bool:
+        return False  # a block may end in part of a warp
+
     def _along_row(self, fold: Fold, state: StateVariable) -> None:
         """A row's threads are a power of two within a warp, or whole warps."""
         plan, threads = self._plan, _int32(self._plan.row_threads)

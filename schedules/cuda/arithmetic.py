@@ -71,6 +71,11 @@ class ScalarArithmetic(Arithmetic):
     def wrapping(self, op: str, dtype: str, a: Expr, b: Expr) -> Expr:
         return tirx.Cast(dtype, WRAPPING[op](tirx.Cast("u" + dtype, a), tirx.Cast("u" + dtype, b)))
 
+    def flushed_product(self, a: Expr, b: Expr, dtype: str) -> Expr:
+        if dtype == "float32":
+            return call(dtype, "flushed_product", a, b)
+        return super().flushed_product(a, b, dtype)
+
     def from_half(self, bits: Expr, dtype: str) -> Expr:
         return call("float32", f"from_{dtype}", bits)
 

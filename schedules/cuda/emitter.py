@@ -1,32 +1,48 @@
-"""The body of a CUDA kernel: each thread's share of its rows, taken through every sweep."""
+"""The body of a CUDA kernel: which rows each thread has a share of, and which it does again."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from tvm import tirx
 
 from tbekit.descriptors import sizes
-from tbekit.schedules import nodes
+from tbekit.schedules.arithmetic import balanced
 from tbekit.schedules.control import (
     Int,
+    all_of,
     bind,
     cast,
     digits,
     div,
+    equal,
     extent_of,
     loop,
     minimum,
     mod,
     run_time,
+    typed,
+    when,
 )
 from tbekit.schedules.cuda.adaptive_teams import AdaptiveTeam
-from tbekit.schedules.cuda.arithmetic import ScalarArithmetic, do
-from tbekit.schedules.cuda.dealing import Dealer, Share
+from tbekit.schedules.cuda.arithmetic import do
+from tbekit.schedules.cuda.dealing import Share
 from tbekit.schedules.cuda.memory import Memory, SharedMemory
-from tbekit.schedules.cuda.plan import Launch
+from tbekit.schedules.cuda.plan import CudaPlan, Launch
 from tbekit.schedules.cuda.spans import Span
 from tbekit.schedules.cuda.staging import Stage
+from tbekit.schedules.cuda.sweeps import SweepEmitter
 from tbekit.schedules.cuda.teams import Team
-from tbekit.schedules.folding import MOST_ROUNDINGS, Fold, RunningTotal, State
-from tbekit.schedules.nodes import Node, is_float32_sum
-from tbekit.schedules.problem import Sweep
+from tbekit.schedules.ranges.checks import doubt
+from tbekit.schedules.ranges.redo import redo
+
+# A doubtful row is done again by the same threads of one block, in little code and few registers.
+_REDOING: dict[str, Any] = {"vector": 1, "cluster": 1, "unroll": 4, "repeat": 1}
+_REDOING |= dict.fromkeys(("peel", "packed", "held"), False)
+
+
+def _team(plan: CudaPlan, *place: Any) -> Team:
+    return (AdaptiveTeam if plan.adaptive else Team)(plan, *place)
 
 
 class KernelEmitter:
@@ -36,45 +52,62 @@ class KernelEmitter:
 
     def emit(self, block: Int, thread: Int) -> None:
         launch, plan = self._launch, self._plan
-        team = AdaptiveTeam if plan.adaptive else Team
         meetings = sum(len(sweep.reductions) for sweep in self._problem.sweeps)
-        self._team = team(plan, thread, mod(block, plan.cluster), self._shared, meetings)
-        self._dealer = Dealer(launch, self._memory, self._team.member)
+        self._team = _team(plan, thread, mod(block, plan.cluster), self._shared, meetings)
         first = bind(self._wide(div(block, plan.cluster)) * self._size(launch.positions_per_block))
         outgoing = self._stage(first, thread) if plan.staged else []
         start, apart = bind(first + self._wide(self._team.position)), self._size(plan.kept_threads)
         if sizes.is_fixed(plan.repeat):
-            self._finish([self._share(start + turn * apart) for turn in range(plan.repeat)])
+            self._finish(start, plan.repeat, block, thread)
         else:
             for turn in loop(self._size(plan.repeat), self._index):
-                self._finish([self._share(start + turn * apart)])
+                self._finish(bind(start + turn * apart), 1, block, thread)
         if outgoing:
             do("__syncthreads")
         for stage in outgoing:
             stage.flush(self._wide(thread))
 
-    def _finish(self, shares: Sequence[Share]) -> None:
-        plan, problem = self._plan, self._problem
-        for share in shares:
-            if self._launch.holds and problem.sweeps:
-                share.held = self._dealer.held(share)
-            if not plan.staged:  # all loads go out before the first is waited for
-                self._fetch([share.rows], [n for n in problem.nodes if n not in problem.elements])
-                for batch in share.held or ():
-                    self._fetch(batch, self._first_loads())
-        for share in shares:
-            for sweep in problem.sweeps:
-                self._sweep(sweep, share)
-            for store in problem.row_stores:
-                share.rows.store(store, self._team.leads)
+    def _finish(self, start: Int, turns: int, block: Int, thread: Int) -> None:
+        """Do the positions that this thread takes in so many turns, from `start` on."""
+        apart, flag, free = (
+            self._size(self._plan.kept_threads),
+            doubt(self._problem),
+            self._shared.next,
+        )
+        again = redo(self._problem) if flag else None
+        # Elements are stored by the whole team, which must then know that a row is in doubt.
+        tells_all = again is not None and len(again.row_stores) < len(again.stores)
+        shares = [self._share(start + turn * apart) for turn in range(turns)]
+        SweepEmitter(self._launch, self._memory, self._team, tells_all).emit(shares)
+        if not (flag and again):
+            return
+        knows = tells_all or self._team.leads
+        flags = [
+            all_of(knows, s.rows.real, bind(each)) for s in shares for each in s.rows.compute(flag)
+        ]
+        plan = replace(self._plan, **_REDOING)
+        launch = Launch(again, plan)
+        team = _team(plan, thread, 0, self._shared, 0)
+        memory = Memory(launch, self._memory.windows)
 
-    def _first_loads(self) -> list[Node]:
-        """What the first sweep needs, and as much of the rest as there are registers for."""
-        problem, plan = self._problem, self._plan
-        later = [node for sweep in problem.sweeps[1:] for node in problem.work(sweep)]
-        if plan.unroll > 1:
-            later = [node for node in later if plan.packed and node in problem.full_loads]
-        return problem.work(problem.sweeps[0]) + later
+        def reuse_shared() -> None:
+            team.wait()
+            self._shared.next = free
+
+        for _ in when(team.vote(balanced(tirx.Or, flags))):
+            for _ in when(tells_all and run_time(self._plan.cluster, "int32") > 1):
+                do("cluster_sync")  # the first block stores over what the others have
+            marks = bind(sum(each.astype("uint64") << n for n, each in enumerate(flags)))
+            for _ in when(equal(mod(block, self._plan.cluster), 0)):
+                for number in loop(len(flags), "int32"):
+                    live = bind((marks >> typed(number, "uint64") & 1) > 0)
+                    for _ in when(team.vote(live)):
+                        turn, lane = digits(number, [turns, self._plan.width])
+                        share = self._share(start + self._wide(turn) * apart)
+                        at = [*share.rows.at[:-1], bind(share.rows.at[-1] + self._wide(lane))]
+                        sweeps = SweepEmitter(launch, memory, team, tells_all, reuse_shared)
+                        sweeps.emit([Share(Span(memory, at, 1, live), share.extents)])
+            team.wait()
 
     def _wide(self, value: Int) -> Int:
         return cast(value, self._index)
@@ -122,61 +155,3 @@ class KernelEmitter:
         do("finish_copies")
         do("__syncthreads")
         return outgoing
-
-    @staticmethod
-    def _fetch(spans: Sequence[Span], needed: Sequence[Node]) -> None:
-        for span in spans:
-            for node in needed:
-                if node.op == "load":
-                    span.fetch(node.attr)
-
-    def _sweep(self, sweep: Sweep, share: Share) -> None:
-        problem, rows = self._problem, share.rows
-        for node in problem.row_inputs(sweep):  # outside the loop, where later sweeps can see them
-            rows.compute(node)
-        fixed = sizes.is_fixed(self._plan.team, self._launch.most_vectors)
-        if share.held and not fixed and sweep is not problem.sweeps[0]:
-            self._dealer.place_anew(share)
-        updates = 1 if self._launch.holds else sizes.most(self._launch.batches)
-        folds = [Fold(ScalarArithmetic(), problem, r, updates) for r in sweep.reductions]
-        totals = {
-            (fold, row): RunningTotal(fold, None if share.held else fold.identity(fold.total_types))
-            for fold in folds
-            for row in range(self._plan.width)
-        }
-        for batch in share.held or self._dealer.batches(share):
-            if share.held and self._plan.packed and sweep is not problem.sweeps[0]:
-                for span in batch:
-                    span.forget_all_but_loads()
-            self._fetch(batch, problem.work(sweep))
-            for (fold, row), total in totals.items():  # a row at a time, so few values are live
-                terms = [self._term(fold, span, row) for span in batch]
-                total.add(terms, come_later=not self._plan.peel)
-            for span in batch:
-                for store in sweep.stores:
-                    span.store(store, rows.real)
-        for fold in folds:
-            states = [totals[fold, row].state() for row in range(self._plan.width)]
-            meeting = fold.in_float64() if self._rounds_too_often(fold, updates) else fold
-            states = [fold.converted(state, meeting.result_types) for state in states]
-            results = self._team.results(meeting, states, for_all=sweep is not problem.sweeps[-1])
-            for lane, state in zip(rows.lanes, results, strict=True):
-                result = fold.converted(state, fold.result_types)
-                lane.known.update(zip(nodes.parts(fold.reduction), result, strict=True))
-
-    def _rounds_too_often(self, fold: Fold, updates: int) -> bool:
-        """Whether a sum that is itself a result would lose its accuracy in a float32 meeting."""
-        plan = self._plan
-        trees = plan.vector // plan.width, plan.unroll, plan.row_threads, plan.cluster
-        depth = sum((sizes.most(terms) - 1).bit_length() for terms in trees)
-        running = (1 if fold.widens else updates - 1) + 2 * plan.peel
-        # An uneven team may take one more, and so does the merge of a split.
-        roundings = depth + running + 2
-        is_result = len(self._problem.sweeps) == 1
-        return is_result and is_float32_sum(fold.reduction) and roundings > MOST_ROUNDINGS
-
-    def _term(self, fold: Fold, span: Span, row: int) -> State:
-        """What a span's elements in one row add to a reduction."""
-        lanes = span.lanes[row :: self._plan.width]
-        states = [tuple(lane[source] for source in fold.reduction.args) for lane in lanes]
-        return fold.masked(fold.of_terms(states, apart=1), span.real, fold.term_types)

@@ -31,6 +31,10 @@ INLINE float rough_exp(float x) {  // raised by 16 binades, since the instructio
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(fmaf(x, 1.44269504f, 16)));
   return x * 0x1p-16f;
 }
+INLINE float flushed_product(float a, float b) {
+  asm("mul.ftz.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
 template <class T> INLINE T max_or_nan(T a, T b) { return a > b || a != a ? a : b; }
 template <class T> INLINE T min_or_nan(T a, T b) { return a < b || a != a ? a : b; }
 
@@ -71,6 +75,9 @@ INLINE void finish_copies() {}
 #if __CUDA_ARCH__ >= 900
 INLINE void cluster_announce() { asm volatile("barrier.cluster.arrive.relaxed;"); }
 INLINE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+INLINE void cluster_sync() {
+  asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
+}
 // A mailbox counts the bytes that other blocks send. Unlike a barrier, it needs no memory fence.
 INLINE void open_mailbox(void *box) {
   asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster;"

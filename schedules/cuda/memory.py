@@ -10,7 +10,7 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from tbekit.descriptors.dtypes import HALVES, itemsize
-from tbekit.descriptors.sizes import divisor, round_up
+from tbekit.descriptors.sizes import divisor, largest, round_up
 from tbekit.schedules.arithmetic import stored_as
 from tbekit.schedules.control import (
     Expr,
@@ -45,10 +45,12 @@ class SharedMemory:
 
     def __init__(self) -> None:
         self.size: Any = 0
+        self.next: Any = 0  # set it back to use memory again
 
     def allocate(self, dtype: str, count: Any) -> Any:
-        pointer = T.Bind(T.call_extern("handle", "shared_memory", run_time(self.size, "int32")))
-        self.size += round_up(count * itemsize(dtype), LOAD_BYTES)
+        pointer = T.Bind(T.call_extern("handle", "shared_memory", run_time(self.next, "int32")))
+        self.next += round_up(count * itemsize(dtype), LOAD_BYTES)
+        self.size = largest(self.size, self.next)
         return view(pointer, dtype)
 
 

@@ -36,8 +36,8 @@ from tbekit.schedules.cuda.scenarios import Way, attempts
 from tbekit.schedules.cuda.staged import slab_bytes, staged_plan, suits_staging
 from tbekit.schedules.narrowing import narrow_indices, narrow_integer_sums
 from tbekit.schedules.problem import Problem
-from tbekit.schedules.products import scale_products
 from tbekit.schedules.program import Branch, Step
+from tbekit.schedules.ranges.products import guard_products
 from tbekit.schedules.splitting import axis_to_cut, split
 
 MOST_TREE_TERMS = 1024
@@ -61,7 +61,7 @@ def plan_cuda(problem: Problem, arch: str, rules: CudaRules) -> Iterator[Branch]
 
 
 def _narrowed(problem: Problem) -> Problem:
-    problem = narrow_indices(scale_products(problem), "int32")
+    problem = narrow_indices(guard_products(problem), "int32")
     return narrow_integer_sums(problem, "int32", MOST_TREE_TERMS)
 
 

@@ -31,6 +31,7 @@ from tbekit.schedules.tensors import dtype_of
 
 # A thread reads this many partial results at once; more go through another round.
 _MOST_READS = 16
+_EVERYONE = tirx.const(2**WARP - 1, "uint32")
 
 Table = list[Any]  # for each accumulator, a shared array of [partial result][row of the block]
 
@@ -60,6 +61,22 @@ class Team:
     @property
     def leads(self) -> Flag:
         return equal(self.member, 0)
+
+    def vote(self, flag: Expr) -> Expr:
+        """Whether the flag holds for any of the threads that must go through a meeting together."""
+        if self._plan.row_threads == 1:
+            return flag
+        if self._meets_in_warp():
+            return call("int32", "__any_sync", _EVERYONE, flag) != 0
+        return call("int32", "__syncthreads_or", flag) != 0
+
+    def wait(self) -> None:
+        """Let those threads see what each other has done to memory."""
+        if self._plan.row_threads != 1:
+            do("__syncwarp" if self._meets_in_warp() else "__syncthreads")
+
+    def _meets_in_warp(self) -> bool:
+        return self._threads_in_warp() == self._plan.row_threads
 
     def results(self, fold: Fold, totals: Sequence[State], for_all: bool) -> list[State]:
         """The results of a thread's rows. Unless `for_all`, only the leader's are right."""
@@ -99,8 +116,7 @@ class Team:
     @staticmethod
     def _swapped(fold: Fold, state: State, distance: int) -> State:
         """Combine a state with that of the lane `distance` away."""
-        everyone = tirx.const(2**WARP - 1, "uint32")
-        other = tuple(call(dtype_of(v), "__shfl_xor_sync", everyone, v, distance) for v in state)
+        other = tuple(call(dtype_of(v), "__shfl_xor_sync", _EVERYONE, v, distance) for v in state)
         return fold.combine(state, other, fold.result_types)
 
     def _table(self, fold: Fold, count: int) -> Table:

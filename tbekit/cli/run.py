@@ -35,7 +35,7 @@ def check(
     junit: Annotated[Path | None, typer.Option(help="Also write JUnit XML here.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Compare every variant that runs here with the reference, on random and hard inputs."""
+    """Compare every variant that runs here with the reference, on ordinary and hard inputs."""
     from tbekit import reference
 
     given = _parse_shapes(shape)
@@ -43,8 +43,8 @@ def check(
     def compare(kernel: Kernel) -> Iterator[Row]:
         draws = enumerate(CHECK_ELEMENTS, seed)
         for sizes in dict.fromkeys(given or [reference.sample_shape(kernel, *d) for d in draws]):
-            for hard in (False, True):
-                inputs = reference.sample_inputs(kernel, seed, hard, sizes)
+            for hard, extreme in reference.kinds_of_inputs(kernel):
+                inputs = reference.sample_inputs(kernel, seed, hard, sizes, extreme)
                 try:
                     reference.check(kernel, *inputs, ori_shape=sizes)
                 except TbeError as error:

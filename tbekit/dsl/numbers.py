@@ -77,6 +77,8 @@ def dequantized(x: te.Tensor, quantization: Quantization, dtype: str) -> te.Tens
 def quantized(x: te.Tensor, quantization: Quantization, dtype: str) -> te.Tensor:
     def steps(real: Expr) -> Expr:
         real = real if dtype_of(real) == "float32" else real.astype("float64")
-        return real * like(real, 1 / quantization.scale) + like(real, quantization.zero_point)
+        # As ONNX does: an odd zero point added first would move the ties.
+        step = tirx.nearbyint(tirx.Div(real, like(real, quantization.scale)))
+        return step + like(real, quantization.zero_point)
 
     return converted(elementwise(steps, x), dtype)

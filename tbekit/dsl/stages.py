@@ -64,7 +64,8 @@ def reduce_axes(x: te.Tensor, axes: Axes) -> dict[int, Any]:
 
 def reduce(reducer: Any, x: te.Tensor, axes: Axes, keepdims: bool) -> te.Tensor:
     if not axes:
-        return elementwise(lambda v: v, x)
+        one = te.reduce_axis((0, 1))
+        return elementwise(lambda v: reducer(v, axis=one), x)
     inner = reduce_axes(x, axes)
     return by_row(lambda at: reducer(x(*at), axis=[*inner.values()]), x, axes, keepdims, inner)
 

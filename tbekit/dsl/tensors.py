@@ -17,6 +17,7 @@ from tbekit.descriptors.shapes import parse_shape
 from tbekit.descriptors.sizes import Size
 from tbekit.dsl.stages import Expr
 from tbekit.errors import TbeError
+from tbekit.runtime.lifetime import undisturbed
 from tbekit.schedules.tensors import dtype_of, expression_of, extent_from, shape_of
 
 Parameters = ParamSpec("Parameters")
@@ -152,7 +153,8 @@ def named_errors(function: Callable[Parameters, Result]) -> Callable[Parameters,
     @functools.wraps(function)
     def wrapper(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         try:
-            return function(*args, **kwargs)
+            with undisturbed():
+                return function(*args, **kwargs)
         except TbeError as error:
             raise TbeError(f"{function.__name__}: {error}") from None
         except RecursionError:

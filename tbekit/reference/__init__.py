@@ -5,6 +5,14 @@ there cannot cancel itself out.
 """
 
 from tbekit.reference.comparison import MismatchError, check, compare, evaluate
-from tbekit.reference.samples import sample_inputs, sample_shape
+from tbekit.reference.samples import kinds_of_inputs, sample_inputs, sample_shape
 
-__all__ = ["MismatchError", "check", "compare", "evaluate", "sample_inputs", "sample_shape"]
+__all__ = [
+    "MismatchError",
+    "check",
+    "compare",
+    "evaluate",
+    "kinds_of_inputs",
+    "sample_inputs",
+    "sample_shape",
+]

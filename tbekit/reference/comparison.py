@@ -24,6 +24,11 @@ def call_of(kernel: Any) -> Mapping[str, Any]:
     return dict(kernel.call)
 
 
+def edition_of(call: Mapping[str, Any]) -> int:
+    """Of the rules for values. The first allowed a result to overflow or underflow on the way."""
+    return int(call.get("edition", 1))
+
+
 @np.errstate(all="ignore")
 def evaluate(
     op_name: str, arguments: Mapping[str, Any], *arrays: Any, ori_shape: Sequence[int] | None = None
@@ -37,7 +42,8 @@ def _expect(
     call: Mapping[str, Any], inputs: Sequence[Any], ori_shape: Sequence[int] | None
 ) -> list[Expected]:
     arrays = [to_numpy(array) for array in inputs]
-    return expect(call["op"], fixed_call(call, arrays, ori_shape)["arguments"], arrays)
+    arguments = fixed_call(call, arrays, ori_shape)["arguments"]
+    return expect(call["op"], {**arguments, "edition": edition_of(call)}, arrays)
 
 
 def check(kernel: Any, *arrays: Any, ori_shape: Sequence[int] | None = None) -> None:
@@ -103,7 +109,8 @@ def _allowed(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The least and greatest right result at each place, and where anything is right."""
     element = expected.element
-    value, slack = expected.value[places].astype(np.float64), expected.slack[places]
+    value, slack = expected.value[places], expected.slack[places]
+    value = value if value.dtype == np.longdouble else value.astype(np.float64)
     real = np.True_ if expected.padding is None else ~expected.padding[places]
     if element.scale is not None:
         slack = np.where(np.isfinite(slack), slack, 0) + element.scale

@@ -76,8 +76,8 @@ def cross_entropy(arguments: Arguments, features: Operand, labels: Operand) -> l
     terms = np.where(weights == 0, 0.0, -weights * logs.value)
     total = m.total(replace(p, values=terms))
     slack = total.slack + p.sum(np.where(weights == 0, 0.0, abs(weights) * logs.slack))
-    # Whether a sum this large overflows depends on its order.
-    slack = np.where(p.sum(abs(terms)) > p.working.max / 2, np.inf, slack)
+    if not p.keeps_range:  # whether a sum this large overflows depends on its order
+        slack = np.where(p.sum(abs(terms)) > p.working.max / 2, np.inf, slack)
     gradient = softmax.value - weights
     return [
         _each_group(p, m.Estimate(total.value, slack), keepdims=logits.ndim == 4),

@@ -52,10 +52,19 @@ class Problem(Groups):
     def wraps(self) -> bool:
         return self.is_exact and "int64" in (self.source.name, self.target.name)
 
+    @property
+    def keeps_range(self) -> bool:
+        """Whether a result must be right even if it overflows or underflows on the way."""
+        return bool(self.arguments.get("edition", 1) > 1)
+
+    @property
+    def floats(self) -> np.ndarray:
+        return self.values.astype(np.result_type(self.values, np.float64), copy=False)
+
     def accurate_sum(self, terms: Any) -> np.ndarray:
         # The judge must be more accurate than the kernel it judges.
         dtype = np.longdouble if self.sum_error == SUM_ERROR["float64"] else np.float64
-        return self.sum(terms, dtype).astype(np.float64)
+        return self.sum(terms, dtype).astype(np.result_type(self.values, np.float64))
 
 
 def listed_axes(given: Any, rank: int) -> Shape:
@@ -90,15 +99,16 @@ def _has_exact_terms(p: Problem) -> bool:
 def total_of_magnitudes(p: Problem) -> Estimate:
     if _has_exact_terms(p):
         return _from_integers(p, integers.total(p, integers.magnitudes(p.values)))
-    value = p.accurate_sum(abs(p.values.astype(np.float64, copy=False)))
+    value = p.accurate_sum(abs(p.floats))
     return Estimate(value, p.sum_error * value)
 
 
 def total_of_squares(p: Problem) -> Estimate:
     if _has_exact_terms(p):
         return _from_integers(p, integers.total_of_squares(p))
-    value = p.accurate_sum(np.square(p.values, dtype=np.float64))
-    underflow = p.length * float(p.working.smallest_subnormal)
+    value = p.accurate_sum(np.square(p.floats))
+    lost = min(p.length, 8) if p.keeps_range else p.length  # squares that may underflow
+    underflow = lost * float(p.working.smallest_subnormal)
     return Estimate(value, max(p.sum_error, p.epsilon) * value + underflow * (value > 0))
 
 
@@ -120,20 +130,33 @@ def norm(p: Problem) -> Estimate:
         return Estimate(root, np.where(size < 2**52, 0.0, p.sum_error * size))
     squares = total_of_squares(p)
     value = np.sqrt(squares.value)
+    if p.keeps_range:
+        share = max(p.sum_error, p.epsilon) / 2 + p.epsilon
+        return Estimate(value, share * value + float(p.working.smallest_subnormal) * (value > 0))
     return Estimate(value, np.sqrt(squares.value + squares.slack) - value + p.epsilon * value)
 
 
+def _unbounded_product(p: Problem) -> np.ndarray:
+    """Fractions are multiplied a few hundred at a time, and their powers of two added apart."""
+    kept = [1 if axis in p.axes else n for axis, n in enumerate(p.values.shape)]
+    rows = np.moveaxis(p.filled(p.floats, 1), p.axes, range(-len(p.axes), 0))
+    fractions, powers = np.frexp(rows.reshape(math.prod(kept), p.length))
+    power = powers.sum(1, np.int64)
+    while fractions.shape[1] > 512:
+        starts = np.arange(0, fractions.shape[1], 512)
+        fractions, powers = np.frexp(np.multiply.reduceat(fractions, starts, 1))
+        power += powers.sum(1)
+    return np.asarray(np.ldexp(fractions.prod(1), power.clip(-2000, 2000))).reshape(kept)
+
+
 def product(p: Problem) -> Estimate:
-    value = p.fold(np.multiply, p.values, 1, np.float64)
-    if not np.all(np.isfinite(value) & (value != 0)):  # it may have left the range only on the way
-        value = p.fold(np.multiply, p.values, 1, np.longdouble).astype(np.float64)
-    if p.source.is_exact:
-        # An integer product that overflowed and then met a zero is zero.
-        value = np.where(np.isnan(value), 0.0, value)
+    value = _unbounded_product(p)
     if not p.is_exact:
         # Each multiplication rounds by half a unit, in the kernel and here.
         share = p.length * (p.epsilon + np.finfo(np.float64).eps) / 2
-        return Estimate(value, share * abs(value))
+        return Estimate(
+            value, share * abs(value) + float(p.working.smallest_subnormal) * (value != 0)
+        )
     wrapped = p.fold(np.multiply, p.values, 1, np.int64)
     if p.wraps:
         return Estimate(wrapped)
@@ -196,7 +219,7 @@ def lp_norm(p: Problem) -> Estimate:
         # A power is exp(p * log x), so the rounding of a logarithm becomes a relative error.
         logarithms = 4 + 2 * abs(np.log(value)) + math.log(p.length + 1) / abs(power)
         share = (p.sum_error + 4 * p.epsilon) / abs(power) + p.epsilon * logarithms
-        result = Estimate(value, share * value)
+        result = Estimate(value, share * value + float(p.working.smallest_subnormal) * (value > 0))
     floor = p.arguments.get("epsilon", 1e-12)
     slack = np.where(result.value <= floor, p.epsilon * abs(floor), result.slack)
     return Estimate(np.maximum(result.value, floor), slack)
@@ -238,15 +261,27 @@ def softmax(p: Problem) -> Estimate:
     return Estimate(value, shifted)
 
 
+def excess(p: Problem, shifted: np.ndarray) -> Estimate:
+    """The sum of exp(shifted), less the 1 of its maximum. Near 0 it is right to its own size."""
+    others = np.where(shifted >= 0, 0.0, np.exp(shifted))
+    value = p.accurate_sum(others) + (p.sum(shifted >= 0) - 1)
+    # Each term has the error of a softmax's.
+    shares = 2 * _exp_error(p) - 4 * p.epsilon * np.where(others > 0, shifted, 0)
+    slack = np.minimum(p.sum(others * shares) + float(p.working.smallest_normal), _exp_error(p))
+    is_small = p.keeps_range & (value < 0.25)
+    return Estimate(value, np.where(is_small, slack, _exp_error(p)))
+
+
 def log_softmax(p: Problem) -> Estimate:
     value = _shifted(p)
-    value -= np.log(p.accurate_sum(np.exp(value)))
-    return Estimate(value, _exp_error(p) - (4 * p.epsilon + _rounding_error(p)) * value)
+    rest = excess(p, value)
+    value -= np.log1p(rest.value)
+    return Estimate(value, rest.slack - (4 * p.epsilon + _rounding_error(p)) * value)
 
 
 def log_sum_exp(p: Problem) -> Estimate:
     peak = p.max(p.values)
-    peak = np.where(np.isfinite(peak), peak, 0.0)
-    value = peak + np.log(p.accurate_sum(np.exp(p.values - peak)))
-    rounding = p.epsilon * abs(value - peak) + (4 * p.epsilon + _rounding_error(p)) * abs(value)
-    return Estimate(value, _exp_error(p) + rounding)
+    rest = excess(p, p.filled(p.values - peak, -np.inf))
+    log = np.where(np.isfinite(peak), np.log1p(rest.value), 0.0)
+    rounding = (4 * p.epsilon + _rounding_error(p)) * abs(peak + log)
+    return Estimate(peak + log, rest.slack + rounding + p.epsilon * log)

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tbekit.reference.comparison import call_of
+from tbekit.reference.comparison import call_of, edition_of
+from tbekit.reference.extremes import stretched
 from tbekit.reference.formats import Shape
 from tbekit.reference.operators import Fused, Reduction, find, tensors_of
 from tbekit.reference.sizes import Unknowns
@@ -31,47 +32,77 @@ def sample_shape(kernel: Any, seed: int = 0, elements: float = USUAL_ELEMENTS) -
     return unknowns.ori_shape(unknowns.drawn(np.random.default_rng(seed), elements, {}))
 
 
+def kinds_of_inputs(kernel: Any) -> list[tuple[bool, bool]]:
+    """The values of `hard` and `extreme` on which a kernel must be right."""
+    has_range = edition_of(call_of(kernel)) > 1 and "float" in kernel.inputs[0].dtype
+    return [(False, False), (True, False), *[(False, True)] * has_range]
+
+
 def sample_inputs(
-    kernel: Any, seed: int = 0, hard: bool = False, ori_shape: Sequence[int] | None = None
+    kernel: Any,
+    seed: int = 0,
+    hard: bool = False,
+    ori_shape: Sequence[int] | None = None,
+    extreme: bool = False,
 ) -> tuple[np.ndarray, ...]:
     """NumPy inputs for `kernel`, with NaN or junk as padding.
 
     Hard ones have ties and a wide range, and here and there NaN, infinities or extreme integers.
+    Extreme floats are finite, and come from their type's whole range.
     `ori_shape` is the first one's logical shape, by default `sample_shape(kernel, seed)`.
     """
     unknowns = Unknowns(call_of(kernel))
     sizes = unknowns.drawn(np.random.default_rng(seed), USUAL_ELEMENTS, unknowns.given(ori_shape))
-    return sample_call(unknowns.fixed(sizes), seed, hard)
+    return sample_call(unknowns.fixed(sizes), seed, hard, extreme)
 
 
 @np.errstate(all="ignore")
-def sample_call(call: Mapping[str, Any], seed: int, hard: bool) -> tuple[np.ndarray, ...]:
+def sample_call(
+    call: Mapping[str, Any], seed: int, hard: bool, extreme: bool = False
+) -> tuple[np.ndarray, ...]:
     operator, arguments = find(call["op"]), call["arguments"]
     rng = np.random.default_rng(seed)
     if isinstance(operator, Fused):
         # Only the first input is hard, since NaNs from several would leave little to compare.
         kinds = zip(tensors_of(operator, arguments), operator.sources.values(), strict=True)
         return tuple(
-            _sample(rng, x, x.element, data, max([1, *x.shape[-1:]]), hard and not place)
-            for place, (x, data) in enumerate(kinds)
+            _sample(rng, x, x.element, data, _last_axis(x), hard and not n, extreme and not n)
+            for n, (x, data) in enumerate(kinds)
         )
     x = operator.tensor(arguments)
     source = target = Element(x.element.name)
-    length, data = 1, operator.data
+    axes: Shape = ()
+    data = operator.data
     if isinstance(operator, Reduction):
-        length = max(1, math.prod(x.shape[axis] for axis in operator.axes(x, arguments)))
+        axes = operator.axes(x, arguments)
         output = operator.outputs[-1]
         target = output.element(x.element, arguments.get(output.parameter) or {})
-    if source.name == "bool" and data == "any values" and length > 1:
+    if source.name == "bool" and data == "any values" and _length(x, axes) > 1:
         data = "mostly true" if "min" in call["op"] else "mostly false"
-    return (_sample(rng, x, target, data, length, hard),)
+    return (_sample(rng, x, target, data, axes, hard, extreme),)
+
+
+def _last_axis(x: Tensor) -> Shape:
+    return tuple(range(len(x.shape)))[-1:]
+
+
+def _length(x: Tensor, axes: Shape) -> int:
+    return max(1, math.prod(x.shape[axis] for axis in axes))
 
 
 def _sample(
-    rng: np.random.Generator, x: Tensor, target: Element, data: str, length: int, hard: bool
+    rng: np.random.Generator,
+    x: Tensor,
+    target: Element,
+    data: str,
+    axes: Shape,
+    hard: bool,
+    extreme: bool,
 ) -> np.ndarray:
-    source = Element(x.element.name)
+    source, length = Element(x.element.name), _length(x, axes)
     values = _ordinary(rng, x.size, x.element, target, data, length)
+    if extreme and x.size and source.is_float:
+        values = stretched(rng, values.reshape(x.shape), source, axes, data).reshape(-1)
     if hard and x.size:
         values = _harden(rng, values, source, data, length)
     values, real = values.reshape(x.shape), x.format.real()

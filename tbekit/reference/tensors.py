@@ -9,6 +9,8 @@ import numpy as np
 
 from tbekit.reference.formats import BLOCKED, Format, Shape, is_permutation
 
+_FAR_BINADES = 200
+
 
 @dataclass(frozen=True)
 class Element:
@@ -51,11 +53,16 @@ class Element:
         return 2.0 ** -digits[self.name] if self.is_float else 0.0
 
     def load(self, stored: np.ndarray) -> np.ndarray:
-        """The numbers that `stored` stands for: integers as they are, others as float64."""
+        """The numbers that `stored` stands for: integers as they are, others as float64.
+
+        A float64 near the ends of its range comes as a long double, which holds its powers.
+        """
         if self.scale is not None:
             return np.asarray((stored.astype(np.float64) - self.zero_point) * self.scale)
         if self.name == "bool":
             return stored.astype(np.uint8)
+        if self.name == "float64" and abs(np.frexp(stored)[1]).max(initial=0) > _FAR_BINADES:
+            return stored.astype(np.longdouble)
         return stored.astype(np.float64) if self.is_float else stored
 
     def store(self, values: Any) -> np.ndarray:
@@ -68,7 +75,7 @@ class Element:
         if self.is_float:
             return values.astype(np.float64).astype(self.dtype)
         if self.scale is not None:
-            values = np.asarray(values.astype(np.float64) / self.scale + self.zero_point)
+            values = np.asarray(np.rint(values.astype(np.float64) / self.scale) + self.zero_point)
         low, high = self.limits
         if values.dtype.kind != "f":
             wide = values if values.dtype == object else values.astype(np.int64)

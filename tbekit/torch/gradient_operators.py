@@ -4,6 +4,7 @@ A tensor with a value for each row keeps the reduced dimensions, so all tensors 
 """
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from tbekit.torch.library import TorchOperator
 
 WHOLE, KEPT, REDUCED = Span.WHOLE, Span.KEPT, Span.REDUCED
 Inputs = Mapping[str, tuple[Tensor | None, Span]]
+_MOMENTS = ("center", "root", "lean")  # of each row of a layer norm
 
 
 def _job(kernel: str, shape: Any, dim: Any, inputs: Inputs, outputs: Any, **more: Any) -> Job:
@@ -42,18 +44,9 @@ def _of_reduction(kernel: str, x: Tensor, y: Any, grad: Tensor, dim: Any, **attr
     return _job(f"backward.{kernel}", x.shape, dim, inputs, outputs, attributes=attributes)
 
 
-def _softmax(y: Tensor, grad: Tensor, dim: Any, dtype: torch.dtype) -> Job:
-    inputs = {"softmax": (y, WHOLE), "grad_softmax": (grad, WHOLE)}
-    outputs, fast = {"grad_x": (y.shape, dtype)}, {"impl_mode": "high_performance"}
-    return _job("softmax_grad", y.shape, dim, inputs, outputs, axes_name="axis", attributes=fast)
-
-
-def _log_softmax(grad: Tensor, y: Tensor, dim: Any, dtype: torch.dtype) -> Job:
-    inputs, outputs = (
-        {"input_dy": (grad, WHOLE), "input_x": (y, WHOLE)},
-        {"output_z": (y.shape, dtype)},
-    )
-    return _job("log_softmax_grad", y.shape, dim, inputs, outputs, axes_name="axis")
+def _of_normalization(kernel: str, y: Tensor, grad: Tensor, dim: Any, dtype: torch.dtype) -> Job:
+    inputs, outputs = {"x": (y, WHOLE), "grad": (grad, WHOLE)}, {"grad_x": (y.shape, dtype)}
+    return _job(f"backward.{kernel}", y.shape, dim, inputs, outputs)
 
 
 def _index(places: Tensor, index: Tensor, grad: Tensor, dim: Any) -> Job:
@@ -66,40 +59,44 @@ def _index(places: Tensor, index: Tensor, grad: Tensor, dim: Any) -> Job:
 def _layer_norm(x: Tensor, grad: Tensor, weight: Any, dim: Any, eps: float) -> Job:
     inputs = {"x": (x, WHOLE), "grad": (grad, WHOLE), "weight": (weight, REDUCED)}
     moment = reduced_shape(x.shape, dim, True), torch.promote_types(x.dtype, torch.float32)
-    outputs = {"grad_x": (x.shape, x.dtype), "mean": moment, "scale": moment}
+    outputs = {"grad_x": (x.shape, x.dtype), **dict.fromkeys(_MOMENTS, moment)}
     attributes = {"epsilon": eps}
     return _job("backward.layer_norm_grad", x.shape, dim, inputs, outputs, attributes=attributes)
 
 
-def _affine(x: Tensor, grad: Tensor, mean: Tensor, scale: Tensor, dim: Any, dtype: Any) -> Job:
-    inputs = {"x": (x, WHOLE), "grad": (grad, WHOLE), "mean": (mean, KEPT), "scale": (scale, KEPT)}
+def _affine(x: Tensor, grad: Tensor, *rest: Any) -> Job:
+    *moments, dim, dtype = rest
+    inputs = {"x": (x, WHOLE), "grad": (grad, WHOLE)}
+    inputs |= {name: (moment, KEPT) for name, moment in zip(_MOMENTS, moments, strict=True)}
     total = tuple(n for axis, n in enumerate(x.shape) if axis in dim), dtype
     outputs = {"grad_weight": total, "grad_bias": total}
     return _job("backward.affine_grad", x.shape, dim, inputs, outputs)
 
 
-_ROWS = "Tensor input, Tensor result, Tensor grad, int[] dim"
-SOFTMAX = TorchOperator(
-    "softmax_backward(Tensor result, Tensor grad, int[] dim, ScalarType dtype) -> Tensor", _softmax
-)
-LOG_SOFTMAX = TorchOperator(
-    "log_softmax_backward(Tensor grad, Tensor result, int[] dim, ScalarType dtype) -> Tensor",
-    _log_softmax,
+_ROWS = "Tensor input, Tensor grad, int[] dim"
+_MOMENT_TENSORS = ", ".join(f"Tensor {name}" for name in _MOMENTS)
+SOFTMAX, LOG_SOFTMAX = (
+    TorchOperator(
+        f"{name}_backward(Tensor result, Tensor grad, int[] dim, ScalarType dtype) -> Tensor",
+        partial(_of_normalization, f"{name}_grad"),
+    )
+    for name in ("softmax", "log_softmax")
 )
 EXTREME = TorchOperator(
-    f"extreme_backward({_ROWS}, bool nan_ties) -> Tensor",
+    "extreme_backward(Tensor input, Tensor result, Tensor grad, int[] dim, bool nan_ties) "
+    "-> Tensor",
     lambda x, y, grad, dim, ties: _of_reduction("extreme_grad", x, y, grad, dim, nan_ties=ties),
 )
 LOGSUMEXP = TorchOperator(
     f"logsumexp_backward({_ROWS}) -> Tensor",
-    lambda x, y, grad, dim: _of_reduction("log_sum_exp_grad", x, y, grad, dim),
+    lambda x, grad, dim: _of_reduction("log_sum_exp_grad", x, None, grad, dim),
 )
 VECTOR_NORM = TorchOperator(
     f"vector_norm_backward({_ROWS}, float ord) -> Tensor",
-    lambda x, y, grad, dim, order: _of_reduction("norm_grad", x, y, grad, dim, p=float(order)),
+    lambda x, grad, dim, order: _of_reduction("norm_grad", x, None, grad, dim, p=float(order)),
 )
 PROD = TorchOperator(
-    "prod_backward(Tensor input, Tensor grad, int[] dim) -> Tensor",
+    f"prod_backward({_ROWS}) -> Tensor",
     lambda x, grad, dim: _of_reduction("prod_grad", x, None, grad, dim),
 )
 INDEX = TorchOperator(
@@ -107,11 +104,11 @@ INDEX = TorchOperator(
 )
 LAYER_NORM = TorchOperator(
     "layer_norm_backward(Tensor input, Tensor grad, Tensor? weight, int[] dim, float eps) "
-    "-> (Tensor grad_input, Tensor mean, Tensor scale)",
+    f"-> (Tensor grad_input, {_MOMENT_TENSORS})",
     _layer_norm,
 )
 AFFINE = TorchOperator(
-    "affine_backward(Tensor input, Tensor grad, Tensor mean, Tensor scale, int[] dim, "
+    f"affine_backward(Tensor input, Tensor grad, {_MOMENT_TENSORS}, int[] dim, "
     "ScalarType dtype) -> (Tensor grad_weight, Tensor grad_bias)",
     _affine,
 )

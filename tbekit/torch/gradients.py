@@ -1,6 +1,6 @@
 """The backward pass of each operator. None saves a tensor that PyTorch's own does not save.
 
-A gradient that will itself be differentiated comes from PyTorch's formula instead of a kernel.
+A gradient that will itself be differentiated gets its derivatives from PyTorch's formula.
 """
 
 import math
@@ -31,6 +31,33 @@ def _by_pytorch(function: Callable[..., Tensor], grad: Tensor, *inputs: Any) -> 
         wanted = [x for x, need in zip(views, needed, strict=True) if need]
         found = iter(torch.autograd.grad(function(*views), wanted, grad, create_graph=create_graph))
     return tuple(next(found) if need else None for need in needed)
+
+
+class _Revalued(torch.autograd.Function):
+    """The second tensor's values, with the first one's derivatives."""
+
+    @staticmethod
+    def forward(ctx: Any, recorded: Tensor, values: Tensor) -> Tensor:
+        return values.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+def _with_own_values(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """Under `create_graph`, PyTorch's formula gives only the derivatives: it may overflow."""
+
+    def both(*arguments: Any) -> Any:
+        theirs = backward(*arguments)
+        if not torch.is_grad_enabled() or in_forward_mode() or is_transforming():
+            return theirs
+        with torch.no_grad():
+            ours = backward(*arguments)
+        pairs = zip(*(g if isinstance(g, tuple) else (g,) for g in (theirs, ours)), strict=True)
+        return tuple(t if t is None else _Revalued.apply(t, o) for t, o in pairs)
+
+    return both
 
 
 def _in_rows(ctx: Any, dim: Any, *tensors: Tensor) -> tuple[Any, ...]:
@@ -99,22 +126,23 @@ def _places(count: int, like: Tensor) -> Tensor:
 
 
 def _vector_norm(
-    ctx: Any, grad: Tensor, x: Tensor, y: Tensor, order: float, dim: Any, keepdim: bool, dtype: Any
+    ctx: Any, grad: Tensor, x: Tensor, order: float, dim: Any, keepdim: bool, dtype: Any
 ) -> Any:
     if order == 0:
         return None
     if _is_differentiated():
         norm = torch.linalg.vector_norm
         return _by_pytorch(lambda x: norm(x, order, dim, keepdim, dtype=dtype), grad, x)
-    return kernels.VECTOR_NORM.call(x, *_in_rows(ctx, dim, y, grad), order)
+    return kernels.VECTOR_NORM.call(x, *_in_rows(ctx, dim, grad), order)
 
 
-def _logsumexp(ctx: Any, grad: Tensor, x: Tensor, y: Tensor, dim: Any, *_: Any) -> Any:
-    y, grad, axes = _in_rows(ctx, dim, y, grad)
+def _logsumexp(ctx: Any, grad: Tensor, x: Tensor, dim: Any, *_: Any) -> Any:
+    grad, axes = _in_rows(ctx, dim, grad)
     x = _as_read(x, grad)
     if _is_differentiated():
-        return grad * (x - y).exp()
-    return kernels.LOGSUMEXP.call(x, y, grad, axes)
+        shifted = x - x.detach().amax(axes, keepdim=True) if x.numel() else x
+        return grad * (shifted - shifted.logsumexp(axes, keepdim=True)).exp()
+    return kernels.LOGSUMEXP.call(x, grad, axes)
 
 
 def _softmax(ctx: Any, grad: Tensor, y: Tensor, dim: int, _: Any) -> Any:
@@ -126,7 +154,7 @@ def _softmax(ctx: Any, grad: Tensor, y: Tensor, dim: int, _: Any) -> Any:
 def _log_softmax(ctx: Any, grad: Tensor, y: Tensor, dim: int, _: Any) -> Any:
     if _is_differentiated():
         return torch._log_softmax_backward_data(grad, y, dim, y.dtype)
-    return kernels.LOG_SOFTMAX.call(grad, y, axes_of(ctx.shape, dim), ctx.dtype)
+    return kernels.LOG_SOFTMAX.call(y, grad, axes_of(ctx.shape, dim), ctx.dtype)
 
 
 def _layer_norm(
@@ -163,6 +191,10 @@ def _nothing(arguments: Any, result: Any) -> tuple[()]:
     return ()
 
 
+def _input(arguments: Any, result: Tensor) -> tuple[Tensor]:
+    return (arguments[0],)
+
+
 def _result(arguments: Any, result: Tensor) -> tuple[Tensor]:
     return (result,)
 
@@ -173,10 +205,12 @@ def _input_and_result(arguments: Any, result: Tensor) -> tuple[Tensor, Tensor]:
 
 SUM = Gradient(_nothing, _sum)
 MEAN = Gradient(_nothing, _mean)
-PROD = Gradient(lambda arguments, _: (arguments[0],), _prod)
+PROD = Gradient(_input, _with_own_values(_prod))
 CHOSEN = Gradient(lambda _, result: (result[1],), _chosen)
-VECTOR_NORM = Gradient(_input_and_result, _vector_norm)
-LOGSUMEXP = Gradient(_input_and_result, _logsumexp)
-SOFTMAX = Gradient(_result, _softmax)
-LOG_SOFTMAX = Gradient(_result, _log_softmax)
-LAYER_NORM = Gradient(lambda arguments, _: (arguments[0], *arguments[2:4]), _layer_norm)
+VECTOR_NORM = Gradient(_input, _with_own_values(_vector_norm))
+LOGSUMEXP = Gradient(_input, _with_own_values(_logsumexp))
+SOFTMAX = Gradient(_result, _with_own_values(_softmax))
+LOG_SOFTMAX = Gradient(_result, _with_own_values(_log_softmax))
+LAYER_NORM = Gradient(
+    lambda arguments, _: (arguments[0], *arguments[2:4]), _with_own_values(_layer_norm)
+)

@@ -69,7 +69,7 @@ class Target:
         return [to_numpy(r) for r in (results if isinstance(results, tuple) else [results])]
 
     def check(self, *calls, shapes=20, elements=300_000):
-        """Compare each call's kernel with the reference, on ordinary and hard inputs.
+        """Compare each call's kernel with the reference, on ordinary, hard and extreme inputs.
 
         A call with -1 is checked at so many `shapes`, of up to so many `elements`.
         """
@@ -80,18 +80,22 @@ class Target:
                     self.check_at(kernel, varied_shapes(rng, unknowns.ori_bounds, shapes, elements))
                     continue
                 tries = min(HARD_TRIES, 1 + HARD_ELEMENTS // (kernel.inputs[0].size + 1))
-                for attempt in range(1 + tries):
-                    self._check_once(kernel, self.seed + attempt, attempt > 0, None, attempt < 2)
+                for kind in reference.kinds_of_inputs(kernel):
+                    for attempt in range(tries if any(kind) else 1):
+                        self._check_once(
+                            kernel, self.seed + any(kind) + attempt, kind, None, not attempt
+                        )
 
     def check_at(self, kernel, ori_shapes):
         """Check a dynamic kernel at each logical shape of its first input."""
         for seed, ori_shape in enumerate(ori_shapes, self.seed):
-            for hard in (False, True):
-                self._check_once(kernel, seed, hard, ori_shape, repeats=not hard)
+            for kind in reference.kinds_of_inputs(kernel):
+                self._check_once(kernel, seed, kind, ori_shape, repeats=not kind[0])
 
-    def _check_once(self, kernel, seed, hard, ori_shape, repeats):
-        with noting(f"sample_inputs(kernel, {seed}, hard={hard}, ori_shape={ori_shape})"):
-            inputs = reference.sample_inputs(kernel, seed, hard, ori_shape)
+    def _check_once(self, kernel, seed, kind, ori_shape, repeats):
+        hard, extreme = kind
+        with noting(f"sample_inputs(kernel, {seed}, {hard}, {ori_shape}, {extreme=})"):
+            inputs = reference.sample_inputs(kernel, seed, hard, ori_shape, extreme)
             extra = keywords(kernel, ori_shape)
             results = self.run(kernel, *inputs, **extra)
             reference.compare(kernel.call, inputs, results, ori_shape)

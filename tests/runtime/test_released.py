@@ -75,7 +75,8 @@ x = numpy.ones((2, 3), "f")
 assert tvm_ffi.__version__ == "0.1.11" and F.sum(x, axis=1).tolist() == [3, 3]
 if importlib.util.find_spec("torch"):
     import torch, tbekit.torch
-    assert tbekit.torch.sum(torch.ones(2, 3), 1).tolist() == F.sum(torch.ones(2, 3), axis=1).tolist()
+    t = torch.ones(2, 3)
+    assert tbekit.torch.sum(t, 1).tolist() == F.sum(t, axis=1).tolist() == [3, 3]
 try:
     F.vector_norm(x, ord=1.2345)
 except tbekit.TbeError as error:

@@ -1,0 +1,221 @@
+"""Finds the row values that may overflow or underflow on the way to a result, and marks them.
+
+An overflow shows as infinity or NaN. An underflow adds a small absolute error, called dust here,
+which matters only to a value that is itself tiny, and only if something then magnifies it.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from tbekit.descriptors.dtypes import is_float
+from tbekit.descriptors.sizes import most
+from tbekit.schedules import nodes
+from tbekit.schedules.arithmetic import balanced
+from tbekit.schedules.formulas import op
+from tbekit.schedules.nodes import Buffer, Check, Node, node
+from tbekit.schedules.problem import Problem, Store
+from tbekit.schedules.ranges import reach
+from tbekit.schedules.ranges.binary import FORMATS
+from tbekit.schedules.ranges.reach import Reach
+
+_NO_DUST = -math.inf
+_HARMLESS_BINADES = 3  # dust may grow this much before it counts as magnified, or shows in a result
+_CONVERSIONS = ("cast", "round_to", "select", "checked", "single")
+_FADING = ("mul", "div", "exp", "exp_nonpositive")
+_SUMS = ("add", "sub", "min", "max", "larger", "abs", "fence", *_CONVERSIONS)
+
+
+@dataclass(frozen=True)
+class _Risk:
+    reach: Reach
+    overflows: bool = False
+    dust: float = _NO_DUST  # the base-2 logarithm of a bound on it
+
+
+def with_checks(problems: Sequence[Problem]) -> Iterator[Problem]:
+    """The problems, which run in order. What one saves for another may spill."""
+    spilling: dict[Buffer, tuple[Buffer, _Risk]] = {}
+    for problem in problems:
+        yield _Checker(problem, spilling).checked()
+
+
+def doubt(problem: Problem) -> Node | None:
+    """The flag that holds in a row that must be done again, if there can be one."""
+    tests = [(n.args[0], n.attr) for n in problem.nodes if n.op == "checked"]
+    tests += [(s.value, check) for s in problem.stores if (check := s.access.buffer.spills)]
+    failures = [op("not", passes(*test)) for test in dict.fromkeys(tests)]
+    return balanced(lambda a, b: op("or", a, b), failures) if failures else None
+
+
+def passes(value: Node, check: Check) -> Node:
+    size = op("abs", value)
+    small_enough = op("le", size, min(check.ceiling, 2.0 ** FORMATS[value.dtype].safe_power))
+    if not check.floor:
+        return small_enough
+    large_enough = op("ge", size, check.floor)
+    for factor in value.args[: 1 + (value.op == "mul")] if check.has_exact_factors else ():
+        large_enough = op("or", large_enough, op("eq", factor, 0))
+    return op("and", small_enough, large_enough)
+
+
+class _Checker:
+    def __init__(self, problem: Problem, spilling: dict[Buffer, tuple[Buffer, _Risk]]) -> None:
+        self._problem, self._spilling = problem, spilling
+        self._count = most(problem.count(problem.reduced))
+        self._users: dict[Node, list[Node]] = defaultdict(list)
+        for value in problem.nodes:
+            for arg in value.args:
+                self._users[arg].append(value)
+        # The least magnitude that a result's type holds, for the values that are only converted.
+        self._stored: dict[Node, float] = {}
+        for store in problem.row_stores:
+            buffer = store.access.buffer
+            for value in nodes.walk([store.value], lambda each: each.op in _CONVERSIONS):
+                least = reach.of_type(buffer.dtype).low if not buffer.scratch else math.inf
+                self._stored[value] = min(self._stored.get(value, math.inf), least)
+        fading: set[Node] = set()  # elements that may have underflowed
+        self._element_factors: set[Node] = set()
+        for value in filter(problem.elements.__contains__, problem.nodes):
+            if value.op == "mul" and not fading.isdisjoint(value.args):
+                self._element_factors.update(value.args)
+            if value.op in _FADING or (value.op in _SUMS and not fading.isdisjoint(value.args)):
+                fading.add(value)
+        self._risks: dict[Node, _Risk] = {}
+        self._done: dict[Node, Node] = {}
+
+    def checked(self) -> Problem:
+        problem = self._problem
+        reduced: set[Node] = set()
+        for value in problem.nodes:
+            args = [self._done[arg] for arg in value.args]
+            self._risks[value] = risk = self._risk(value)
+            self._done[value] = self._rebuilt(value, args, risk)
+            # Plain elementwise work is left to IEEE's rules: no check there could be cheap.
+            is_saved = value.op == "load" and value.attr.buffer in self._spilling
+            if value.op in ("part", "single") or is_saved or not reduced.isdisjoint(value.args):
+                reduced.add(value)
+            is_row_value = value.op != "reduce" and value not in problem.elements
+            is_computed = value in reduced or (problem.reduced and value.args)
+            if is_row_value and value.dtype in FORMATS and is_computed:
+                self._check(value, risk)
+        return replace(problem, stores=tuple(map(self._store, problem.stores)))
+
+    def _rebuilt(self, value: Node, args: Sequence[Node], risk: _Risk) -> Node:
+        attr = value.attr
+        if value.op == "single":
+            return args[0]
+        if value.op == "load" and attr.buffer in self._spilling:
+            attr = replace(attr, buffer=self._spilling[attr.buffer][0])
+        if value.op == "reduce" and (risk.overflows or risk.dust > _NO_DUST):
+            attr = replace(attr, check=_check_for(risk, value.dtype))
+        return node(value.op, value.dtype, *args, attr=attr)
+
+    def _check(self, value: Node, risk: _Risk) -> None:
+        users = self._users[value]
+        shows = risk.dust > self._stored.get(value, math.inf) + _HARMLESS_BINADES
+        tiny = shows or (risk.dust > _NO_DUST and any(self._magnifies(u, value) for u in users))
+        # A product sees to its own way, and so overflows only if its result does.
+        is_product = value.op == "part" and value.args[0].attr.kind == "mul"
+        is_source = value.op in ("part", "single", "load") and not is_product
+        huge = risk.overflows and (is_source or any(u.op not in _CONVERSIONS for u in users))
+        # Elements cannot be checked, so what multiplies their dust must leave it subnormal.
+        digits = FORMATS[value.dtype].fraction_bits
+        raises_dust = risk.reach.high > digits and value in self._element_factors
+        if not (tiny or huge or raises_dust):
+            return
+        check = _check_for(risk if tiny else replace(risk, dust=_NO_DUST), value.dtype)
+        check = check._replace(ceiling=2.0**digits if raises_dust else math.inf)
+        if value.op in ("mul", "div") and all(self._risks[a].dust == _NO_DUST for a in value.args):
+            check = check._replace(has_exact_factors=True)
+        self._done[value] = node("checked", value.dtype, self._done[value], attr=check)
+        passing = Reach(math.log2(check.floor or 2.0**-1074), FORMATS[value.dtype].safe_power)
+        self._risks[value] = _Risk(
+            risk.reach.within(passing), False, _NO_DUST if tiny else risk.dust
+        )
+
+    def _store(self, store: Store) -> Store:
+        risk, buffer = self._risks[store.value], store.access.buffer
+        value, access = self._done[store.value], store.access
+        # A check of its own has cleared the risk only for this problem.
+        check = value.attr if value.op == "checked" else None
+        is_risky = check or risk.overflows or risk.dust > _NO_DUST
+        if (
+            buffer.scratch
+            and is_risky
+            and store in self._problem.row_stores
+            and self._problem.reduced
+        ):
+            floor = max(check.floor if check else 0, _check_for(risk, value.dtype).floor)
+            access = replace(access, buffer=buffer.spilling(Check(floor)))
+            dust = math.log2(floor) - FORMATS[value.dtype].fraction_bits - 1 if floor else _NO_DUST
+            self._spilling[buffer] = access.buffer, _Risk(reach.of_type(value.dtype), True, dust)
+        return Store(access, value)
+
+    def _magnifies(self, user: Node, value: Node) -> bool:
+        if user.op in _SUMS or user.op in ("reduce", "exp", "exp_nonpositive"):
+            return False
+        return not is_float(user.dtype) or self._gain(user, value) > _HARMLESS_BINADES
+
+    def _gain(self, user: Node, value: Node) -> float:
+        """The binades by which a constant factor or a count moves an error in `value`."""
+        if user.op not in ("mul", "div") or user.args[0] is user.args[1]:
+            return math.inf
+        other = user.args[user.args[0] is value]
+        if other.op == "const":
+            factor = reach.of_operation(other, ())
+        elif other.op == "cast" and not is_float(other.args[0].dtype):
+            factor = reach.of_type(other.args[0].dtype)
+        else:
+            return math.inf
+        return (
+            factor.high if user.op == "mul" else -factor.low if other is user.args[1] else math.inf
+        )
+
+    def _risk(self, value: Node) -> _Risk:
+        if not is_float(value.dtype):
+            return _Risk(reach.of_type(value.dtype))
+        if value.op == "load" and value.attr.buffer in self._spilling:
+            return self._spilling[value.attr.buffer][1]
+        if value.op == "part":
+            plain = value.args[0].attr.kind
+            return self._risks[value.args[0]] if plain else _Risk(reach.of_type(value.dtype))
+        args = [self._risks[arg] for arg in value.args]
+        if value.op == "reduce":
+            return self._risk_of_reduction(value, args[0])
+        free, held = reach.of_operation(value, [a.reach for a in args]), reach.of_type(value.dtype)
+        dust = max((self._carried_dust(value, arg) for arg in value.args), default=_NO_DUST)
+        narrows = value.op == "cast" and value.args[0].dtype == "float64"
+        if (value.op in ("mul", "div", "exp") or narrows) and free.low < 1 - FORMATS[
+            value.dtype
+        ].bias:
+            dust = max(dust, held.low - 1)
+        overflows = free.high > held.high or any(arg.overflows for arg in args)
+        return _Risk(free.within(held), overflows, dust)
+
+    def _carried_dust(self, user: Node, value: Node) -> float:
+        """What is magnified has been checked, or else belongs to an element, where it cannot be."""
+        dust = self._risks[value].dust
+        if user in self._problem.elements and value not in self._problem.elements:
+            return _NO_DUST
+        gain = 0 if user.op in _SUMS else self._gain(user, value)
+        return dust + gain if gain <= _HARMLESS_BINADES else _NO_DUST
+
+    def _risk_of_reduction(self, reduction: Node, terms: _Risk) -> _Risk:
+        kind, held = reduction.attr.kind, reach.of_type(reduction.dtype)
+        if kind == "mul":
+            is_safe = nodes.is_whole(reduction.args[0])  # it never comes back into range
+            return _Risk(held) if is_safe else _Risk(held, True, held.low - 1)
+        if kind != "add":
+            return terms if kind else _Risk(held)
+        total = reach.of_sum(terms.reach, self._count)
+        if {arm.op for arm in nodes.arms(reduction.args[0])} - {"const"} == {"exp_nonpositive"}:
+            return _Risk(total._replace(low=0))  # the maximum's own term is 1
+        dust = terms.dust + math.log2(max(self._count, 1))
+        return _Risk(total.within(held), terms.overflows or total.high > held.high, dust)
+
+
+def _check_for(risk: _Risk, dtype: str) -> Check:
+    """Above the floor, the dust is within a rounding."""
+    return Check(2.0 ** (risk.dust + FORMATS[dtype].fraction_bits + 1))
