@@ -31,6 +31,9 @@ def invariant(op, shape, dtype, axes=1):
 def sample_rows(target, kernel, shape):
     """Inputs and their results, checked against the reference."""
     inputs = reference.sample_inputs(kernel, target.seed, ori_shape=shape)
+    # Among them are some that are done again.
+    extreme, *_ = reference.sample_inputs(kernel, target.seed, ori_shape=shape, extreme=True)
+    inputs[0][1::3] = extreme[1::3]
     results = target.run(kernel, *inputs)
     reference.compare(kernel.call, inputs, results)
     return inputs, results

@@ -33,6 +33,8 @@ def test_another_spelling_of_the_call_keeps_other_variants(kernel, ops, tmp_path
 @pytest.mark.filterwarnings("ignore")
 def test_a_trace_is_refused(kernel):
     torch = pytest.importorskip("torch")
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this PyTorch has no torch.jit.trace")
     x = torch.ones(X["shape"])
     kernel(x)
     with pytest.raises(TbeError, match="traced"):

@@ -13,6 +13,7 @@ import pytest
 import tbekit
 from harness.processes import ROOT, WITHOUT_TORCH, python
 from tbekit import functional as F
+from tbekit import reference
 from tbekit.runtime import hardware, store
 
 COMMAND = "from tbekit.cli import main; main()"
@@ -47,6 +48,12 @@ def test_kernels_pass_check(target, release):
         kernel = tbekit.load("own_graph", release / "kernel_meta")
     x = np.full((6, 50), 2, np.float32)
     assert target.run(kernel, x, x)[0].tolist() == [200] * 6
+
+
+def test_extreme_inputs_would_find_the_first_release_out(release):
+    kernel = tbekit.load("norm", release / "kernel_meta")
+    with pytest.raises(reference.MismatchError):
+        reference.check(kernel, *reference.sample_inputs(kernel, extreme=True))
 
 
 @pytest.mark.skipif("x86-64-v2" not in hardware.processor_archs(), reason="needs x86-64")

@@ -9,6 +9,7 @@ from tbekit.descriptors.layouts import Shape
 from tbekit.descriptors.tensors import TensorSpec
 from tbekit.errors import TbeError
 from tbekit.runtime.binary import Binary, Binding, Call
+from tbekit.runtime.frameworks.dlpack_abi import address_of
 
 CUDA_ALIGNMENT = 16
 
@@ -49,7 +50,7 @@ class Framework(ABC):
         return array
 
     def data_address(self, array: Any) -> int:
-        return int(self.export(array).data_ptr())
+        return address_of(self.export(array))
 
     def launching(self, like: Any, *others: Any) -> AbstractContextManager[Any]:
         """Selects the device and stream of a call with these arrays."""

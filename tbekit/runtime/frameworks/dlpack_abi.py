@@ -21,7 +21,13 @@ _pointer = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(
 class _Tensor(ctypes.Structure):
     """The start of a DLManagedTensor."""
 
-    _fields_ = (("data", c_void_p), ("device_type", c_int32))
+    _fields_ = (
+        ("data", c_void_p),
+        ("device_type", c_int32),
+        ("device_rank_and_dtype", c_int32 * 3),
+        ("shape_and_strides", c_void_p * 2),
+        ("byte_offset", c_uint64),
+    )
 
 
 class _VersionedTensor(ctypes.Structure):
@@ -48,6 +54,13 @@ def imported(source: Any) -> Any:
     capsule = tensor.__dlpack__()
     _Tensor.from_address(_pointer(capsule, b"dltensor")).device_type = CUDA
     return tvm_ffi.from_dlpack(capsule)
+
+
+def address_of(tensor: Any) -> int:
+    """Of its first element. tvm-ffi 0.1.11 has no `data_ptr`."""
+    capsule = tensor.__dlpack__()
+    fields = _Tensor.from_address(_pointer(capsule, b"dltensor"))
+    return int((fields.data or 0) + fields.byte_offset)
 
 
 def flags_of(capsule: Any) -> int | None:

@@ -38,7 +38,9 @@ class DLPackArrays(Framework):
             raise TbeError("is read-only; give a writable array")
         # Two copies that are both alive have two addresses, whether or not they are flagged.
         first, second = dlpack_abi.imported(capsule), _tensor_of(array)
-        has_moved = first.data_ptr() != second.data_ptr() and 0 not in first.shape
+        has_moved = (
+            len(set(map(dlpack_abi.address_of, (first, second)))) > 1 and 0 not in first.shape
+        )
         if has_moved or (flags or 0) & dlpack_abi.IS_COPIED:
             raise TbeError(
                 "exports a copy, in which the result would be lost; "

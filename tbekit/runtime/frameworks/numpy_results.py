@@ -8,7 +8,6 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
-from tvm_ffi import from_dlpack
 
 from tbekit.descriptors.layouts import Shape
 
@@ -35,7 +34,7 @@ def allocator(nbytes: int) -> Callable[[Shape, np.dtype], np.ndarray]:
 def _aligned(nbytes: int, alignment: int) -> tuple[np.ndarray, int]:
     """Enough bytes, and where to start in them."""
     storage = np.empty(nbytes + alignment, np.uint8)
-    return storage, -from_dlpack(storage).data_ptr() % alignment
+    return storage, -ctypes.addressof(ctypes.c_char.from_buffer(storage)) % alignment
 
 
 def _pages(nbytes: int) -> np.ndarray:

@@ -119,6 +119,9 @@ class TorchTensors(Framework):
             raise TbeError("is a negated view; give a plain tensor")
         check_contiguous(array.is_contiguous())
 
+    def data_address(self, array: Any) -> int:
+        return int(array.data_ptr())
+
     def is_misaligned(self, array: Any) -> bool:
         return array.is_cuda and not is_aligned(array.data_ptr())
 
