@@ -13,7 +13,7 @@ from tvm import te, tirx
 
 from tbekit.descriptors import dtypes
 from tbekit.descriptors.tensors import TensorSpec
-from tbekit.dsl.numbers import widened
+from tbekit.dsl.numbers import excused, widened
 from tbekit.dsl.stages import Axes, Expr, cast, elementwise, extents, like, maximum, product, reduce
 from tbekit.ops.entry import Operator, Statement
 from tbekit.ops.moments import layer_norm_compute
@@ -144,7 +144,8 @@ def log_softmax_grad(x: Any, grad: Any, grad_x: Any, axes: Any, kernel_name: str
     def complement(log: Expr) -> Expr:
         """1 - exp(log), in which the logarithm undoes the rounding of the power."""
         power, one = te.exp(log), like(log, 1)
-        return tirx.Select(power < one, (one - power) * (log / te.log(power)), like(log, -1) * log)
+        ratio = log / tirx.Select(power < one, te.log(power), like(log, -1))
+        return tirx.Select(power < one, one - power, one) * ratio
 
     def slope(log: Expr, g: Expr, total: Expr, of_rest: Expr, rest: Expr) -> Expr:
         major = is_major(log)
@@ -283,6 +284,11 @@ def layer_norm_grad(
     squares, products = (average(elementwise(tirx.Mul, offsets, t)) for t in (offsets, weighted))
     factor = elementwise(
         lambda s, b: te.rsqrt(tirx.max(s - b * b, like(s, 0)) + like(s, epsilon)), squares, bias
+    )
+    # Rows of zeros are common here. With such a factor, an underflow leaves only a subnormal error.
+    shift, products = (
+        elementwise(lambda t, f: excused(t, f <= like(f, 2**11)), t, factor)
+        for t in (shift, products)
     )
     tilt = elementwise(lambda p, b, s, f: (p - b * s) * f * f, products, bias, shift, factor)
     result = elementwise(

@@ -48,26 +48,37 @@ def log_softmax_v2_compute(
     if coarse:
         log_total = elementwise(te.log, reduce(te.sum, elementwise(te.exp, shifted), axes, True))
     else:
-        log_total = elementwise(log1p, excess(shifted, axes, keepdims=True))
+        small = 2**-8 if dtype in dtypes.HALVES else 0.5  # from which the total has digits enough
+        log_total = elementwise(log1p, excess(shifted, axes, True, small))
     return converted(elementwise(lambda v, log: v - log, shifted, log_total), dtype)
 
 
-def excess(shifted: te.Tensor, axes: Axes, keepdims: bool) -> te.Tensor:
-    """The sum of exp(shifted), less the 1 of its maximum, beside which the rest may round away."""
+def excess(
+    shifted: te.Tensor, axes: Axes, keepdims: bool, small: float | te.Tensor = 0.5
+) -> te.Tensor:
+    """The sum of exp(shifted), less the 1 of its maximum, beside which the rest may round away.
+
+    Where it is below `small`, which is at most 0.5, it is summed without that 1.
+    """
 
     def other(value: Expr) -> Expr:
         return tirx.Select(value >= like(value, 0), like(value, 0), te.exp(value))
 
-    others, total = (
-        reduce(te.sum, elementwise(f, shifted), axes, keepdims) for f in (other, te.exp)
-    )
-    # A total of 2 or more may hold several maxima.
-    return elementwise(lambda o, t: tirx.Select(t < like(t, 1.5), o, t - like(t, 1)), others, total)
+    def chosen(others: Expr, total: Expr, limit: Expr) -> Expr:
+        rest = total - like(total, 1)
+        return tirx.Select(rest < limit, others, rest)
+
+    sums = [reduce(te.sum, elementwise(f, shifted), axes, keepdims) for f in (other, te.exp)]
+    if isinstance(small, te.Tensor):
+        return elementwise(chosen, *sums, small)
+    return elementwise(lambda others, total: chosen(others, total, like(total, small)), *sums)
 
 
 def log1p(value: Expr) -> Expr:
-    rounded = value + like(value, 1)
-    return te.log(rounded) + (value - (rounded - like(value, 1))) / rounded
+    """For a value that is not negative. Below 1, what the addition has lost is added back."""
+    one = like(value, 1)
+    lost = value - ((value + one) - one)
+    return te.log(value + one) + tirx.Select(value < one, lost, like(value, 0))
 
 
 def reduce_log_sum_exp_d_compute(
@@ -81,7 +92,11 @@ def reduce_log_sum_exp_d_compute(
         return tirx.Select(te.abs(top) < like(top, math.inf), top + log1p(rest), top)
 
     peak = reduce(maximum, x, axes, keepdims)
-    return converted(elementwise(result, peak, excess(shifted, axes, keepdims)), dtype)
+    # Beside a peak of 1 or more, a small excess is rounded away in any case.
+    small = elementwise(
+        lambda t: tirx.Select(te.abs(t) < like(t, 1), like(t, 0.5), like(t, -1)), peak
+    )
+    return converted(elementwise(result, peak, excess(shifted, axes, keepdims, small)), dtype)
 
 
 def reduce_log_sum_d_compute(

@@ -9,6 +9,7 @@ from tvm import tirx
 from tbekit.descriptors.dtypes import HALVES, is_float
 from tbekit.schedules.control import Expr, keep
 from tbekit.schedules.nodes import Node, node, walk
+from tbekit.schedules.ordering import balanced
 from tbekit.schedules.ranges import binary
 
 _PLAIN = {
@@ -46,14 +47,6 @@ def stored_as(dtype: str) -> str:
     return "uint16" if dtype in HALVES else "uint8" if dtype == "bool" else dtype
 
 
-def balanced(combine: Callable[[Any, Any], Any], items: Sequence[Any]) -> Any:
-    """Combine items in order, as a tree of least depth."""
-    if len(items) == 1:
-        return items[0]
-    middle = (len(items) + 1) // 2
-    return combine(balanced(combine, items[:middle]), balanced(combine, items[middle:]))
-
-
 class Arithmetic(ABC):
     @abstractmethod
     def constant(self, value: Any, dtype: str) -> Expr: ...
@@ -87,7 +80,7 @@ class Arithmetic(ABC):
         if op == "scaled":
             return self._by_formula(binary.scaled, args, (dtype, attr))
         if op == "flushing_mul":
-            return self.flushed_product(args[0], args[1], dtype)
+            return self.flushed_product(args, dtype)
         if op == "cast":
             return self.cast(args[0], dtype)
         if op == "reinterpret":
@@ -108,12 +101,14 @@ class Arithmetic(ABC):
         operands = [node("operand", dtype, attr=(n, 0)) for n, dtype in enumerate(dtypes)]
         return Values(self, dict(zip(operands, args, strict=True)).get)[formula(*operands)]
 
-    def flushed_product(self, a: Expr, b: Expr, dtype: str) -> Expr:
-        """a * b, or 0 where that is subnormal."""
-        return self._by_formula(binary.flushed, [self.apply("mul", dtype, (a, b))], [dtype])
+    def flushed_product(self, factors: Sequence[Expr], dtype: str) -> Expr:
+        """The product by a balanced tree, or 0 if a part of that tree is subnormal."""
+        return self._by_formula(binary.flushed_product, factors, [dtype] * len(factors))
 
     def combined(self, op: str, dtype: str, values: Sequence[Expr]) -> Expr:
         """An associative operation over any number of values."""
+        if op == "flushing_mul":
+            return self.flushed_product(values, dtype)
         return balanced(lambda a, b: self.apply(op, dtype, (a, b)), values)
 
     def decode(self, stored: Expr, dtype: str) -> Expr:

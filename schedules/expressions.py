@@ -16,6 +16,7 @@ from tbekit.schedules.nodes import Affine, Combiner, Node, node
 from tbekit.schedules.ordering import parts_first
 from tbekit.schedules.tensors import dtype_of
 
+EXCUSED = "tbekit_excused"
 _OPERATIONS = {
     tirx.Add: "add",
     tirx.Sub: "sub",
@@ -47,6 +48,7 @@ _FUNCTIONS = {
     "if_then_else": "select",
     "fabs": "abs",
     "nearbyint": "round",
+    EXCUSED: "excused",
     **{name: name for name in ("exp", "log", "sqrt", "erf", "tanh", "reinterpret", "isnan")},
     **{name: name for name in ("round", "floor", "ceil", "trunc", *formulas.FORMULAS)},
 }
@@ -63,7 +65,8 @@ def computed_in(dtype: str) -> str:
 def operands_of(expr: Any) -> list[Any]:
     """The values that an expression is computed from, without a load's indices."""
     if isinstance(expr, tvm.ir.Call):
-        return [] if expr.op.name.endswith("tensor_load") else list(expr.args)
+        args = () if expr.op.name.endswith("tensor_load") else expr.args
+        return [arg for arg in args if not isinstance(arg, tvm.ir.StringImm)]
     if isinstance(expr, tirx.Cast):
         return [expr.value]
     return [getattr(expr, field) for field in _FIELDS if hasattr(expr, field)]
@@ -146,6 +149,7 @@ class Translator:
             if name == "tensor_load":
                 tensor, *indices = expr.args
                 return self._read(tensor, self._space.position(tensor, indices, self._variables))
+            name = expr.args[0].value if name == "call_pure_extern" else name
             op = _FUNCTIONS.get(name)
         else:
             name, op = type(expr).__name__, _OPERATIONS.get(type(expr))

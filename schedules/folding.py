@@ -7,9 +7,10 @@ from tvm import tirx
 
 from tbekit.descriptors.dtypes import itemsize
 from tbekit.descriptors.sizes import is_fixed, surely
-from tbekit.schedules.arithmetic import Arithmetic, Values, balanced
+from tbekit.schedules.arithmetic import Arithmetic, Values
 from tbekit.schedules.control import Expr, Flag, Variable, keep, known
 from tbekit.schedules.nodes import Node, is_float32_sum, node, walk
+from tbekit.schedules.ordering import balanced
 from tbekit.schedules.problem import Problem
 
 State = tuple[Expr, ...]  # one value for each accumulator of a reduction

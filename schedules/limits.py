@@ -58,7 +58,9 @@ def check_expression(body: Any) -> Any:
             return expr.source
         inner = expr.args if isinstance(expr, tvm.ir.Call) else operands_of(expr)
         return [
-            each for each in inner if not isinstance(each, te.Tensor | tirx.IntImm | tirx.FloatImm)
+            each
+            for each in inner
+            if not isinstance(each, te.Tensor | tvm.ir.StringImm | tirx.IntImm | tirx.FloatImm)
         ]
 
     roots = body if isinstance(body, list | tuple) else [body]

@@ -15,7 +15,6 @@ class Check(NamedTuple):
 
     floor: float
     ceiling: float = math.inf
-    has_exact_factors: bool = False  # then a factor of 0 makes the value exact too
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,8 +90,10 @@ class Node:
     const (the value), load (an Access), index (an Affine), reduce (a Combiner, with one argument
     per accumulator), part (which accumulator of its reduce), operand (side and accumulator,
     inside a Combiner), padded (the Bounds outside which its argument is padding), checked (the
-    Check without which its row is done again). A single is the result of a reduction of one term,
-    and a scaled is its first argument times 2 to the power of its second (whose type is `attr`).
+    Check without which its row is done again; further arguments are flags that waive its floor).
+    An excused is its first argument, whose underflow is harmless where its second holds. A single
+    is the result of a reduction of one term. A scaled is its first argument times 2 to the power of
+    its second, whose type is `attr`.
     """
 
     op: str
@@ -196,6 +197,10 @@ def arms(value: Node) -> list[Node]:
     """What a value may be, through any number of selects."""
     reached = parts_first([value], lambda each: each.args[1:] if each.op == "select" else ())
     return [each for each in reached if each.op != "select"]
+
+
+def is_zero(value: Node) -> bool:
+    return value.op == "const" and value.attr == 0
 
 
 def is_whole(value: Node) -> bool:

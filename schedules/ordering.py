@@ -1,7 +1,7 @@
-"""Visiting a graph without recursion, so that its depth is not limited by a stack."""
+"""Orders in which to visit a graph, and to combine values."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 
@@ -11,7 +11,10 @@ def parts_first(
     parts_of: Callable[[Item], Iterable[Item]],
     key: Callable[[Item], Hashable] = lambda item: item,
 ) -> Iterator[Item]:
-    """Each reachable item once, after its parts, and otherwise in the order given."""
+    """Each reachable item once, after its parts, and otherwise in the order given.
+
+    It does not recurse, so no stack limits the graph's depth.
+    """
     seen: set[Hashable] = set()
     path: list[Item] = []
     left = [iter(roots)]
@@ -26,3 +29,11 @@ def parts_first(
             left.pop()
             if path:
                 yield path.pop()
+
+
+def balanced(combine: Callable[[Any, Any], Any], items: Sequence[Any]) -> Any:
+    """Combine items in order, as a tree of least depth."""
+    if len(items) == 1:
+        return items[0]
+    middle = (len(items) + 1) // 2
+    return combine(balanced(combine, items[:middle]), balanced(combine, items[middle:]))

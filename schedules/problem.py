@@ -180,6 +180,15 @@ class Problem:
         )
         return tuple(sweep for sweep in sweeps if sweep.roots)
 
+    def condition(self, sweep: Sweep) -> Node | None:
+        """The flag of the rows that need a sweep, if in the others it only sums zeros."""
+        terms = sweep.roots
+        sums = not sweep.stores and all(each.attr.kind == "add" for each in sweep.reductions)
+        if not (sums and all(t.op == "select" and nodes.is_zero(t.args[2]) for t in terms)):
+            return None
+        flag, *others = {term.args[0] for term in terms}
+        return None if others or flag in self.elements or not self.depths[flag] else flag
+
     def row_inputs(self, sweep: Sweep) -> list[Node]:
         """The row values that a sweep reads."""
         reached = nodes.walk(sweep.roots, lambda node: not self.is_row_value(node))

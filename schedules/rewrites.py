@@ -1,5 +1,7 @@
 """Cheaper ways to compute the same values, found from the structure of the graph."""
 
+from collections import Counter
+
 from tbekit.descriptors.dtypes import HALVES, QUANTIZABLE, integer_range, is_float, itemsize
 from tbekit.schedules import nodes
 from tbekit.schedules.formulas import op, reciprocal, select
@@ -71,6 +73,44 @@ def _by_reciprocal(value: Node, divisor: Node) -> Node:
     scale = select(op("gt", size, 2.0**100), 2.0**-24, const(1, "float32"))
     scale = select(op("lt", size, 2.0**-100), 2.0**24, scale)
     return op("mul", op("mul", value, scale), reciprocal(op("mul", divisor, scale)))
+
+
+def defer_chosen_sums(problem: Problem) -> Problem:
+    """A sum that only some rows choose gets a sweep of its own, which the others can skip."""
+    uses = Counter(arg for value in problem.nodes for arg in value.args)
+    uses.update(store.value for store in problem.stores)
+    deferred: dict[Node, Node] = {}
+    for value in problem.nodes:
+        if value.op != "select" or value in problem.elements:
+            continue
+        flag, total, _ = value.args
+        is_sum = total.op == "part" and total.args[0].attr.kind == "add"
+        if is_sum and uses[total] == 1 and problem.depths[flag] == problem.depths[total]:
+            [term], combiner = total.args[0].args, total.args[0].attr
+            wanted = select(flag, term, const(0, term.dtype))
+            deferred[total] = nodes.part(node("reduce", term.dtype, wanted, attr=combiner))
+    return problem.with_values(nodes.substitute([s.value for s in problem.stores], deferred))
+
+
+def count_peaks(problem: Problem) -> Problem:
+    """Beside a sum of exp(x - max x) that leaves out the maxima, the whole sum only counts them."""
+    wholes: dict[Node, Node] = {}
+    for value in problem.nodes:
+        if value.op == "reduce" and value.attr.kind == "add" and leaves_out_peaks(value.args[0]):
+            at_peak, _, power = value.args[0].args
+            count = cast(nodes.reduce_by("add", 0, cast(at_peak, "int64")), value.dtype)
+            whole = nodes.part(node("reduce", value.dtype, power, attr=value.attr))
+            wholes[whole] = op("add", nodes.part(value), count)
+    return problem.with_values(nodes.substitute([s.value for s in problem.stores], wholes))
+
+
+def leaves_out_peaks(term: Node) -> bool:
+    """Whether it is exp(x - max x), but 0 where x is the maximum."""
+    if term.op != "select" or term.args[2].op != "exp_nonpositive":
+        return False
+    test, at_peak, power = term.args
+    is_peak = test.op == "ge" and test.args[0] is power.args[0] and nodes.is_zero(test.args[1])
+    return is_peak and nodes.is_zero(at_peak)
 
 
 def round_products(problem: Problem) -> Problem:

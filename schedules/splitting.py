@@ -11,6 +11,7 @@ from tbekit.schedules.axes import select_axes, simplify_axes
 from tbekit.schedules.formulas import op, select
 from tbekit.schedules.nodes import Access, Affine, Buffer, Node, node
 from tbekit.schedules.problem import Problem, Store, Sweep
+from tbekit.schedules.rewrites import leaves_out_peaks
 
 
 def split(problem: Problem, shared: Collection[int]) -> Iterator[Problem]:
@@ -68,24 +69,16 @@ def _shifted_power(total: Node, peak: Node) -> tuple[Node, Node, Node | None] | 
     """
     term, at_peak = total.args[0], None
     if term.op == "select" and peak not in nodes.walk(term.args[:1]):
-        term = term.args[1] if _is_zero(term.args[2]) else term
-    if term.op == "select" and _is_zero(term.args[1]):
+        term = term.args[1] if nodes.is_zero(term.args[2]) else term
+    if leaves_out_peaks(term):
         at_peak, _, term = term.args
     if total.attr.kind != "add" or term.op != "exp_nonpositive":
         return None
     [shift] = term.args
-    if at_peak and not (
-        at_peak.op == "ge" and at_peak.args[0] is shift and _is_zero(at_peak.args[1])
-    ):
-        return None
     while shift.op == "mul":
         shift = shift.args[0]
     x, top = shift.args
     return (term, x, at_peak) if top is peak else None
-
-
-def _is_zero(value: Node) -> bool:
-    return value.op == "const" and value.attr == 0
 
 
 def _with_sums_beside_peak(sweeps: Sequence[Sweep]) -> tuple[Sequence[Sweep], Node | None]:

@@ -103,7 +103,8 @@ ON_INTEGERS = ("topi.left_shift(a, b)", "topi.right_shift(a, b)", "topi.floor_di
 def functions_of(dtype):
     casts = [f"cast_to(a, {other!r})" for other in DTYPES if other != dtype]
     own = ON_FLOATS if dtype in FLOATS else ON_BITS + ON_INTEGERS * (dtype != "bool")
-    own = [text for text in own if dtype != "bfloat16" or "power" not in text]  # TVM refuses it
+    if dtype == "bfloat16":  # TVM itself refuses these
+        own = [text for text in own if not re.search("power|isnan|isinf", text)]
     return [*own, *ON_NUMBERS * (dtype in NUMBERS), *casts]
 
 

@@ -399,7 +399,7 @@ def test_a_damaged_entry_is_built_again(own_cache):
 
 def test_the_cache_folder(own_cache, tmp_path, monkeypatch):
     own_cache.touch()
-    with pytest.raises(TbeError, match="set TBEKIT_CACHE_DIR to a writable folder"):
+    with pytest.raises(TbeError, match="set TBEKIT_CACHE_DIR to a folder of your own"):
         F.sum(sample(3))
     monkeypatch.delenv(cache.FOLDER_VARIABLE)
     monkeypatch.setenv("HOME", str(tmp_path))

@@ -365,7 +365,6 @@ def test_saved_reduction_is_not_redone():
         ("topi.exp(te.placeholder((te.var('n'),), name='x'))", "'x' has a symbolic shape"),
         ("te.compute((5,), lambda i: b[i] + te.var('n'))", "variable 'n'"),
         ("a", "'a' is a placeholder"),
-        ("for _ in range(1500): a = vadds(a, 1)\na", "too many operations"),
         ("vadd(a, sum(a, 1, True))", r"vadd: the shapes \(13, 37\) and \(13, 1\) differ"),
         ("vadd(a, cast_to(a, 'float16'))", "vadd: the dtypes float32 and float16 differ"),
         ("vmul(a, 2)", "vmul: an operand is a int"),

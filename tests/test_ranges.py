@@ -47,7 +47,7 @@ ANSWERS = {
     "reduce_sum_square_d": (lambda row: sum(x * x for x in row), None),
     "reduce_l2_d": (lambda row: sum(x * x for x in row).sqrt(), None),
     "lp_norm": (lambda row: root(sum(abs(x) ** 3 for x in row), 3), None),
-    "reduce_prod_d": (math.prod, lambda row: abs(math.prod(row)) * len(row) / 8),
+    "reduce_prod_d": (math.prod, lambda row: abs(math.prod(row)) * (8 + len(row)) / 8),
     "reduce_log_sum_exp_d": (
         log_sum_exp,
         lambda row: 40 * (log_sum_exp(row) - max(row)) + abs(max(row)),
@@ -202,3 +202,9 @@ def test_what_cannot_leave_its_range_is_not_checked(call):
 
     [program] = auto_schedule(list(call.entry_point.__wrapped__(*call.args).outputs)).programs
     assert [doubt(step.problem) for step in program.steps] == [None] * len(program.steps)
+
+
+def test_float64_constants_keep_every_digit(target):
+    kernel = target.kernel(graph("vmuls(a, 1e-20 / 3), vadds(a, 1 / 7)", ((4,), "float64")))
+    x = np.arange(4.0)
+    assert same_bits(target.run(kernel, x), [x * (1e-20 / 3), x + 1 / 7])

@@ -53,7 +53,7 @@ def of_norm(order):
 def of_prod(x, g):
     fractions, powers = np.frexp(np.where(np.eye(x.shape[-1]), 1, x[..., None, :]))
     true = g * np.ldexp(fractions.prod(-1), powers.sum(-1).clip(-9000, 9000))
-    return true, abs(true) * x.shape[-1] / 8
+    return true, abs(true) * (1 + x.shape[-1] / 8)
 
 
 def of_logsumexp(x, g):

@@ -56,7 +56,7 @@ def test_candidates_wait_for_the_machine_that_can_run_them(tmp_path, monkeypatch
 
 
 def test_each_architecture_is_tuned_by_itself(tmp_path, monkeypatch):
-    def only_sse(arch):
+    def only_sse(arch, plan=None):
         return None if arch == "x86-64-v2" else "not here"
 
     monkeypatch.setattr(tbekit.runtime.hardware, "obstacle", only_sse)

@@ -9,12 +9,13 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from tbekit.descriptors.dtypes import is_float, itemsize
-from tbekit.schedules.arithmetic import Arithmetic, balanced
+from tbekit.schedules.arithmetic import Arithmetic
 from tbekit.schedules.control import Expr, keep, run_time, typed
 from tbekit.schedules.cpu import functions
 from tbekit.schedules.cpu.processors import Processor
 from tbekit.schedules.cpu.shuffles import joined, pick
 from tbekit.schedules.nodes import ARITHMETIC_KINDS
+from tbekit.schedules.ordering import balanced
 from tbekit.schedules.tensors import dtype_of
 
 _INTRINSICS = {
@@ -42,6 +43,12 @@ def helper_functions() -> Iterator[dict[str, str]]:
 
 def element_type(value: Expr) -> str:
     return dtype_of(value).partition("x")[0]
+
+
+def any_lane(flags: Expr) -> Expr:
+    if dtype_of(flags) == "bool":
+        return flags
+    return T.call_llvm_pure_intrin("bool", "llvm.vector.reduce.or", flags)
 
 
 class VectorArithmetic(Arithmetic):

@@ -9,7 +9,7 @@ from typing import Any
 
 from tbekit.descriptors.dtypes import itemsize
 from tbekit.descriptors.sizes import ceil_div, is_fixed, most, power_of_two_below
-from tbekit.schedules.control import Expr, Int, digits, extent_of, known, loop, run_time
+from tbekit.schedules.control import Expr, Int, digits, extent_of, known, loop, run_time, when
 from tbekit.schedules.cpu.arithmetic import VectorArithmetic
 from tbekit.schedules.cpu.leaders import Leaders
 from tbekit.schedules.cpu.memory import Array
@@ -61,6 +61,7 @@ class _SweepEmitter:
         self._pattern = Pattern(
             problem, plan.lane_axis, plan.lanes, nest.block, plan.interleaved, plan.paired
         )
+        self._computed = dict.fromkeys(nest.computed(sweep))
         self._in_step = tile.processor.in_step // plan.registers
         self._along, self._across = nest.unrolling(sweep)
         outer = [problem.axes[axis] for axis in nest.outer_reduced]
@@ -78,11 +79,15 @@ class _SweepEmitter:
     def emit(self) -> list[Totals]:
         pairs = zip(self._totals, self._results, strict=True)
         stages = Stages([partial(drain_tile, *pair) for pair in pairs if pair[0] is not pair[1]])
-        for stretch in self._outer_stretches():
-            stages.make_room()
-            for cell in self._tile.cells():
-                self._along_lanes(cell, stretch)
-        stages.drain()
+        condition = self._problem.condition(self._sweep)
+        for totals in self._results if condition else ():
+            totals.clear()
+        for _ in when(self._tile.holds_anywhere(condition) if condition else True):
+            for stretch in self._outer_stretches():
+                stages.make_room()
+                for cell in self._tile.cells():
+                    self._along_lanes(cell, stretch)
+            stages.drain()
         return self._results
 
     def _new_totals(self, fold: Fold) -> Totals:
@@ -179,7 +184,7 @@ class _SweepEmitter:
                 for part in (visits[:middle], visits[middle:])
             )
             return {key: [first[key], second[key]] for key in first}
-        for node in self._nest.computed(self._sweep):
+        for node in self._computed:
             if cost(node) >= LONG_BODY:
                 Pack.compute_together([visit.pack for visit in visits], node, self._in_step)
         terms: Terms = defaultdict(list)
@@ -222,7 +227,7 @@ class _SweepEmitter:
     def _given(self, inputs: RowInputs, slot: Int, node: Node, vector: int) -> Expr | None:
         if node in inputs:
             return inputs[node][vector]
-        if node in self._stash and self._nest.reused[node] is not self._sweep:
+        if node in self._stash and node not in self._computed:
             return self._stash[node].read(self._in_stash(slot, vector), self._plan.lanes)
         return None
 

@@ -116,7 +116,7 @@ def instructions(nest: Nest) -> float:
     """An estimate of the vector instructions that the whole problem takes."""
     problem, plan = nest.problem, nest.plan
     block, width = problem.count(nest.block), nest.width
-    per_vector: float = sum(map(nest.changed(stash=True).work, problem.sweeps))
+    per_vector: float = sum(map(nest.changed(stash=True).work, nest.usual_sweeps))
     per_row_vector: float = sum(cost(n) for n in problem.nodes if n not in problem.elements)
     for access in problem.accesses:
         if not access.address.moves_along(problem.reduced):

@@ -10,12 +10,12 @@ from dataclasses import replace
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from tbekit.schedules.arithmetic import balanced
 from tbekit.schedules.control import Expr, Variable, bind, equal, typed, when
 from tbekit.schedules.cpu.arithmetic import VectorArithmetic
 from tbekit.schedules.cpu.stops import Stop
 from tbekit.schedules.cpu.totals import Key, Terms
 from tbekit.schedules.folding import RunningTotal, StateVariable
+from tbekit.schedules.ordering import balanced
 
 # A new leader is followed by this many trees without a test, and by twice as many each time that
 # the very next test fails too. Testing every tree made a sorted row 3.5 times slower on Zen 3.

@@ -141,11 +141,16 @@ class Nest:
         return not self.plan.interleaved and stride not in (0, 1)
 
     @cached_property
+    def usual_sweeps(self) -> list[Sweep]:
+        """Those that no row skips."""
+        return [sweep for sweep in self.problem.sweeps if not self.problem.condition(sweep)]
+
+    @cached_property
     def reused(self) -> dict[Node, Sweep]:
         """The costly element values that several sweeps need, each with the first of those."""
         first: dict[Node, Sweep] = {}
         reused = {}
-        for sweep in self.problem.sweeps:
+        for sweep in self.usual_sweeps:
             for node in filter(self.is_costly, self.problem.work(sweep)):
                 if first.setdefault(node, sweep) is not sweep:
                     reused[node] = first[node]
@@ -159,7 +164,8 @@ class Nest:
     def computed(self, sweep: Sweep) -> list[Node]:
         """The element values that a sweep does not find stashed."""
         stashed = self.reused if self.plan.stash else {}
-        done = [node for node, first in stashed.items() if first is not sweep]
+        order = self.problem.sweeps.index
+        done = [node for node, first in stashed.items() if order(first) < order(sweep)]
         return self.problem.work(sweep, done)
 
     def work(self, sweep: Sweep) -> int:
@@ -168,7 +174,7 @@ class Nest:
 
     @cached_property
     def costliest(self) -> Sweep:
-        return max(self.problem.sweeps, key=self.work)
+        return max(self.usual_sweeps, key=self.work)
 
     def converts_for_sum(self, sweep: Sweep) -> bool:
         """Whether a sweep converts floats, and multiplies none."""

@@ -36,6 +36,8 @@ from tbekit.schedules.ranges.products import guard_products
 from tbekit.schedules.rewrites import (
     compare_halves_as_integers,
     copy_halves_as_bits,
+    count_peaks,
+    defer_chosen_sums,
     round_products,
 )
 from tbekit.schedules.scenarios import Scenario
@@ -44,6 +46,7 @@ from tbekit.schedules.splitting import axis_to_cut, split
 _MOST_THREADS = 256
 _PRIVATE_CACHES_BYTES = 1024 * KIB  # a smaller input does not wait for memory
 _LAST_CACHE_BYTES = 32 * KIB * KIB
+_SKIPPING_ROW = 512  # elements; shorter rows go in groups, in which one row seldom skips alone
 _INVARIANT_CHUNK = 32 * KIB  # elements: a thread's worth
 
 
@@ -63,18 +66,25 @@ def plan_cpu(problem: Problem, arch: str, rules: CpuRules) -> Iterator[Branch]:
     for scenario, splits in attempts(Scenario(problem), planned, rules):
         if not possibly(scenario.when):
             continue
-        nests, when, chunks = [planned(scenario.problem)], scenario.when, 1
+        when, chunks = scenario.when, 1
         if splits:
-            if not (shared := _shared_axis(nests[0], rules)):
+            if not (shared := _shared_axis(planned(scenario.problem), rules)):
                 continue
             cut, axis, wanted = shared
             nests = [_nest(part, processor, rules) for part in split(cut, [axis])]
             when, chunks = both(when, wanted), cut.axes[axis].extent
+        else:
+            nests = [planned(_with_fewer_sums(scenario.problem))]
         finished = [_finished(nest, rules) for nest in nests]
         pairs = zip(nests, finished, strict=True)
         pays = (_has_halves(old) for old, new in pairs if new.block != old.block)
         steps = tuple(Step(nest.problem, nest.plan) for nest in finished)
         yield Branch(steps, both(when, *pays, *(nest.fits for nest in finished)), chunks)
+
+
+def _with_fewer_sums(problem: Problem) -> Problem:
+    is_long = problem.axes[-1].reduced and typical(problem.count(problem.reduced)) >= _SKIPPING_ROW
+    return defer_chosen_sums(problem) if is_long else count_peaks(problem)
 
 
 def _narrowed(problem: Problem) -> Problem:

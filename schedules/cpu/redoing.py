@@ -6,17 +6,16 @@ from functools import partial
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from tbekit.schedules.arithmetic import balanced
 from tbekit.schedules.axes import select_axes
 from tbekit.schedules.control import Expr, Int, bind, digits, loop, when
-from tbekit.schedules.cpu.arithmetic import VectorArithmetic
+from tbekit.schedules.cpu.arithmetic import VectorArithmetic, any_lane
 from tbekit.schedules.cpu.memory import Array, on_stack
 from tbekit.schedules.cpu.packs import Pack
 from tbekit.schedules.cpu.plan import CpuPlan, Nest
 from tbekit.schedules.cpu.tile import Moves, Rows, Tile
 from tbekit.schedules.nodes import Node
+from tbekit.schedules.ordering import balanced
 from tbekit.schedules.ranges.redo import redo
-from tbekit.schedules.tensors import dtype_of
 
 
 def doubtful_tiles(tile: Tile, group: Pack, doubt: Node) -> Iterator[Tile]:
@@ -31,7 +30,7 @@ def doubtful_tiles(tile: Tile, group: Pack, doubt: Node) -> Iterator[Tile]:
     )
     flags = [values[doubt] for values in group.vectors]
     for _ in when(
-        T.call_llvm_pure_intrin("bool", "llvm.expect", _any(balanced(tirx.Or, flags)), False)
+        T.call_llvm_pure_intrin("bool", "llvm.expect", any_lane(balanced(tirx.Or, flags)), False)
     ):
         marks = _as_array(flags, VectorArithmetic(tile.processor, plan.group))
         extents = [nest.problem.axes[axis].extent for axis in nest.kept_block]
@@ -43,7 +42,7 @@ def doubtful_tiles(tile: Tile, group: Pack, doubt: Node) -> Iterator[Tile]:
                 at[nest.group_axis] = bind(at[nest.group_axis] + row)
 
             marked = partial(_is_marked, marks, first)
-            for _ in when(_any(marked(0, size))):
+            for _ in when(any_lane(marked(0, size))):
                 origin: Moves = {order.index(axis): at[axis] for axis in nest.problem.kept}
                 rows = Rows(origin, 1, marked if size > 1 else None)
                 yield Tile(again, tile.processor, tile.arrays, on_stack, rows)
@@ -51,12 +50,6 @@ def doubtful_tiles(tile: Tile, group: Pack, doubt: Node) -> Iterator[Tile]:
 
 def _is_marked(marks: Array, first: Int, lane: Int, lanes: int = 1) -> Expr:
     return marks.read(first + lane, lanes) > 0
-
-
-def _any(flags: Expr) -> Expr:
-    if dtype_of(flags) == "bool":
-        return flags
-    return T.call_llvm_pure_intrin("bool", "llvm.vector.reduce.or", flags)
 
 
 def _as_array(flags: list[Expr], arithmetic: VectorArithmetic) -> Array:

@@ -9,9 +9,21 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from tvm import tirx
+
 from tbekit.schedules import nodes
-from tbekit.schedules.control import Expr, Flag, Int, bind, digits, loop, minimum, run_time
-from tbekit.schedules.cpu.arithmetic import VectorArithmetic
+from tbekit.schedules.control import (
+    Expr,
+    Flag,
+    Int,
+    Variable,
+    bind,
+    digits,
+    loop,
+    minimum,
+    run_time,
+)
+from tbekit.schedules.cpu.arithmetic import VectorArithmetic, any_lane
 from tbekit.schedules.cpu.memory import Array
 from tbekit.schedules.cpu.packs import Pack, Pattern
 from tbekit.schedules.cpu.plan import Nest
@@ -109,6 +121,14 @@ class Tile:
             for store in stores:
                 pack.store(store, self.live)
             yield pack
+
+    def holds_anywhere(self, flag: Node) -> Expr:
+        """Whether a flag that follows from the saved row values holds in any row."""
+        found = Variable(tirx.const(False, "bool"))
+        for _, pack in self._row_packs(()):
+            for values in pack.vectors:
+                found.set(tirx.Or(found.get(), any_lane(values[flag])))
+        return found.get()
 
     def _row_packs(self, finished: Sequence[Totals]) -> Iterator[tuple[Int, Pack]]:
         """The row values of each group, with one lane for each of its rows."""

@@ -30,8 +30,12 @@ class Totals:
         self._types = fold.total_types if revisited else fold.result_types
         self._vectors = nest.plan.tile * nest.cells_per_group * nest.width
         self._arrays = [allocate(t, self._vectors * nest.plan.lanes) for t in self._types]
-        for vector in self.vectors() if revisited else ():
-            self.write(0, vector, fold.identity(self._types))
+        if revisited:
+            self.clear()
+
+    def clear(self) -> None:
+        for vector in self.vectors():
+            self.write(0, vector, self.fold.identity(self._types))
 
     def vectors(self) -> Iterator[Int]:
         """Each one's number, which `read` and `write` take as a point of cell 0."""

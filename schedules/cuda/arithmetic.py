@@ -11,6 +11,7 @@ from tvm.tirx.script import builder as T
 from tbekit.descriptors.dtypes import integer_range, is_float, itemsize
 from tbekit.schedules.arithmetic import WRAPPING, Arithmetic
 from tbekit.schedules.control import Expr, keep
+from tbekit.schedules.ordering import balanced
 from tbekit.schedules.tensors import dtype_of
 
 _FUNCTIONS = {"abs": "fabs", "round": "rint", "larger": "fmax", "exp_nonpositive": "exp"}
@@ -48,9 +49,11 @@ def _rough(op: str, args: Sequence[Expr]) -> Expr:
 
 class ScalarArithmetic(Arithmetic):
     def constant(self, value: Any, dtype: str) -> Expr:
-        if is_float(dtype) and not math.isfinite(value):
-            [bits] = struct.unpack("i", struct.pack("f", value))
-            return T.call_extern("float32", "__int_as_float", bits).astype(dtype)
+        # TVM would write a float64 with 15 decimals, however small it is.
+        if dtype == "float64" or (is_float(dtype) and not math.isfinite(value)):
+            integer, codes = ("int64", "qd") if dtype == "float64" else ("int32", "if")
+            [bits] = struct.unpack(codes[0], struct.pack(codes[1], value))
+            return T.call_extern(dtype, _REINTERPRETS[dtype], self.constant(bits, integer))
         if dtype == "int64" and value == integer_range(dtype)[0]:  # C has no literal for it
             return tirx.Sub(tirx.const(value + 1, dtype), tirx.const(1, dtype))
         return tirx.const(float(value) if is_float(dtype) else value, register_type(dtype))
@@ -71,10 +74,10 @@ class ScalarArithmetic(Arithmetic):
     def wrapping(self, op: str, dtype: str, a: Expr, b: Expr) -> Expr:
         return tirx.Cast(dtype, WRAPPING[op](tirx.Cast("u" + dtype, a), tirx.Cast("u" + dtype, b)))
 
-    def flushed_product(self, a: Expr, b: Expr, dtype: str) -> Expr:
+    def flushed_product(self, factors: Sequence[Expr], dtype: str) -> Expr:
         if dtype == "float32":
-            return call(dtype, "flushed_product", a, b)
-        return super().flushed_product(a, b, dtype)
+            return balanced(lambda a, b: call(dtype, "flushed_product", a, b), factors)
+        return super().flushed_product(factors, dtype)
 
     def from_half(self, bits: Expr, dtype: str) -> Expr:
         return call("float32", f"from_{dtype}", bits)

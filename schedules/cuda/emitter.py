@@ -7,7 +7,6 @@ from typing import Any
 from tvm import tirx
 
 from tbekit.descriptors import sizes
-from tbekit.schedules.arithmetic import balanced
 from tbekit.schedules.control import (
     Int,
     all_of,
@@ -33,12 +32,14 @@ from tbekit.schedules.cuda.spans import Span
 from tbekit.schedules.cuda.staging import Stage
 from tbekit.schedules.cuda.sweeps import SweepEmitter
 from tbekit.schedules.cuda.teams import Team
+from tbekit.schedules.ordering import balanced
 from tbekit.schedules.ranges.checks import doubt
 from tbekit.schedules.ranges.redo import redo
 
 # A doubtful row is done again by the same threads of one block, in little code and few registers.
-_REDOING: dict[str, Any] = {"vector": 1, "cluster": 1, "unroll": 4, "repeat": 1}
+_REDOING: dict[str, Any] = {"vector": 1, "cluster": 1, "repeat": 1}
 _REDOING |= dict.fromkeys(("peel", "packed", "held"), False)
+_LIGHT_NODES = 40  # so few wait for their loads, unless several are in flight
 
 
 def _team(plan: CudaPlan, *place: Any) -> Team:
@@ -85,7 +86,8 @@ class KernelEmitter:
         flags = [
             all_of(knows, s.rows.real, bind(each)) for s in shares for each in s.rows.compute(flag)
         ]
-        plan = replace(self._plan, **_REDOING)
+        unroll = 4 if len(again.nodes) <= _LIGHT_NODES else 1
+        plan = replace(self._plan, unroll=unroll, **_REDOING)
         launch = Launch(again, plan)
         team = _team(plan, thread, 0, self._shared, 0)
         memory = Memory(launch, self._memory.windows)

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from tbekit.schedules.formulas import op, select
-from tbekit.schedules.nodes import Node, cast, const, node
+from tbekit.schedules.nodes import Node, cast, const, node, walk
+from tbekit.schedules.ordering import balanced
 
 
 class Format(NamedTuple):
@@ -59,7 +60,10 @@ def scaled(fraction: Node, power: Node) -> Node:
     return fraction
 
 
-def flushed(value: Node) -> Node:
-    integer, fraction_bits, bias = FORMATS[value.dtype]
-    field = op("bit_and", node("reinterpret", integer, value), 2 * bias + 1 << fraction_bits)
-    return select(op("eq", field, 0), 0, value)
+def flushed_product(*factors: Node) -> Node:
+    product = balanced(lambda a, b: op("mul", a, b), factors)
+    sizes = [op("abs", step) for step in walk([product]) if step.op == "mul"]
+    if not sizes:
+        return product
+    least = balanced(lambda a, b: select(op("lt", a, b), a, b), sizes)
+    return select(op("lt", least, FORMATS[product.dtype].least_normal), 0, product)

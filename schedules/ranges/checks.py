@@ -8,13 +8,14 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial, reduce
 
 from tbekit.descriptors.dtypes import is_float
 from tbekit.descriptors.sizes import most
 from tbekit.schedules import nodes
-from tbekit.schedules.arithmetic import balanced
 from tbekit.schedules.formulas import op
 from tbekit.schedules.nodes import Buffer, Check, Node, node
+from tbekit.schedules.ordering import balanced
 from tbekit.schedules.problem import Problem, Store
 from tbekit.schedules.ranges import reach
 from tbekit.schedules.ranges.binary import FORMATS
@@ -22,7 +23,7 @@ from tbekit.schedules.ranges.reach import Reach
 
 _NO_DUST = -math.inf
 _HARMLESS_BINADES = 3  # dust may grow this much before it counts as magnified, or shows in a result
-_CONVERSIONS = ("cast", "round_to", "select", "checked", "single")
+_CONVERSIONS = ("cast", "round_to", "select", "checked", "single", "excused")
 _FADING = ("mul", "div", "exp", "exp_nonpositive")
 _SUMS = ("add", "sub", "min", "max", "larger", "abs", "fence", *_CONVERSIONS)
 
@@ -43,20 +44,18 @@ def with_checks(problems: Sequence[Problem]) -> Iterator[Problem]:
 
 def doubt(problem: Problem) -> Node | None:
     """The flag that holds in a row that must be done again, if there can be one."""
-    tests = [(n.args[0], n.attr) for n in problem.nodes if n.op == "checked"]
+    tests = [(n.args[0], n.attr, *n.args[1:]) for n in problem.nodes if n.op == "checked"]
     tests += [(s.value, check) for s in problem.stores if (check := s.access.buffer.spills)]
     failures = [op("not", passes(*test)) for test in dict.fromkeys(tests)]
     return balanced(lambda a, b: op("or", a, b), failures) if failures else None
 
 
-def passes(value: Node, check: Check) -> Node:
+def passes(value: Node, check: Check, *excuses: Node) -> Node:
     size = op("abs", value)
     small_enough = op("le", size, min(check.ceiling, 2.0 ** FORMATS[value.dtype].safe_power))
     if not check.floor:
         return small_enough
-    large_enough = op("ge", size, check.floor)
-    for factor in value.args[: 1 + (value.op == "mul")] if check.has_exact_factors else ():
-        large_enough = op("or", large_enough, op("eq", factor, 0))
+    large_enough = reduce(partial(op, "or"), excuses, op("ge", size, check.floor))
     return op("and", small_enough, large_enough)
 
 
@@ -75,6 +74,8 @@ class _Checker:
             for value in nodes.walk([store.value], lambda each: each.op in _CONVERSIONS):
                 least = reach.of_type(buffer.dtype).low if not buffer.scratch else math.inf
                 self._stored[value] = min(self._stored.get(value, math.inf), least)
+        operands = (a for n in problem.nodes if n.op not in _CONVERSIONS for a in n.args)
+        self._computed_on = set(nodes.walk(operands, lambda each: each.op in _CONVERSIONS))
         fading: set[Node] = set()  # elements that may have underflowed
         self._element_factors: set[Node] = set()
         for value in filter(problem.elements.__contains__, problem.nodes):
@@ -104,7 +105,7 @@ class _Checker:
 
     def _rebuilt(self, value: Node, args: Sequence[Node], risk: _Risk) -> Node:
         attr = value.attr
-        if value.op == "single":
+        if value.op in ("single", "excused"):
             return args[0]
         if value.op == "load" and attr.buffer in self._spilling:
             attr = replace(attr, buffer=self._spilling[attr.buffer][0])
@@ -116,6 +117,12 @@ class _Checker:
         users = self._users[value]
         shows = risk.dust > self._stored.get(value, math.inf) + _HARMLESS_BINADES
         tiny = shows or (risk.dust > _NO_DUST and any(self._magnifies(u, value) for u in users))
+        # Only here can an exact 0 be told from an underflow.
+        is_exact = value.op in ("mul", "div") and all(
+            self._risks[a].dust == _NO_DUST for a in value.args
+        )
+        is_excusable = is_exact or value.op == "excused"
+        tiny = tiny or (is_excusable and risk.dust > _NO_DUST and value in self._computed_on)
         # A product sees to its own way, and so overflows only if its result does.
         is_product = value.op == "part" and value.args[0].attr.kind == "mul"
         is_source = value.op in ("part", "single", "load") and not is_product
@@ -126,10 +133,13 @@ class _Checker:
         if not (tiny or huge or raises_dust):
             return
         check = _check_for(risk if tiny else replace(risk, dust=_NO_DUST), value.dtype)
-        check = check._replace(ceiling=2.0**digits if raises_dust else math.inf)
-        if value.op in ("mul", "div") and all(self._risks[a].dust == _NO_DUST for a in value.args):
-            check = check._replace(has_exact_factors=True)
-        self._done[value] = node("checked", value.dtype, self._done[value], attr=check)
+        check = Check(check.floor, 2.0**digits if raises_dust else math.inf)
+        new, excuses = self._done[value], []
+        if value.op == "excused":
+            excuses = [self._done[value.args[1]]]
+        elif is_exact:
+            excuses = [op("eq", factor, 0) for factor in new.args[: 1 + (value.op == "mul")]]
+        self._done[value] = node("checked", value.dtype, new, *excuses, attr=check)
         passing = Reach(math.log2(check.floor or 2.0**-1074), FORMATS[value.dtype].safe_power)
         self._risks[value] = _Risk(
             risk.reach.within(passing), False, _NO_DUST if tiny else risk.dust

@@ -13,7 +13,7 @@ from tbekit.schedules import nodes
 from tbekit.schedules.formulas import op
 from tbekit.schedules.nodes import Check, Combiner, Node, cast, const, node
 from tbekit.schedules.problem import Problem
-from tbekit.schedules.ranges.binary import FORMATS, normalized
+from tbekit.schedules.ranges.binary import FORMATS
 
 _LONGEST_PLAIN_ROW = 32
 
@@ -34,10 +34,10 @@ def guard_products(problem: Problem) -> Problem:
         counter = integer if count * 2 * bias < 2**31 else "int64"
         fractions, powers = [], []
         for side in (0, 1):
-            fraction, power = normalized(node("operand", dtype, attr=(side, 0)))
+            fraction, field = _near_one(node("operand", dtype, attr=(side, 0)))
             fractions.append(fraction)
-            powers.append(op("add", node("operand", counter, attr=(side, 1)), cast(power, counter)))
-        results = op("mul", *fractions), op("add", *powers)
+            powers.append(op("add", node("operand", counter, attr=(side, 1)), cast(field, counter)))
+        results = op("mul", *fractions), op("sub", op("add", *powers), 2 * bias)
         combiner = Combiner(results, (1.0, 0), "flushing_mul", check)
         fraction, power = nodes.parts(
             node("reduce", dtype, factor, const(0, counter), attr=combiner)
@@ -47,3 +47,12 @@ def guard_products(problem: Problem) -> Problem:
         )
 
     return problem.rewritten(rule)
+
+
+def _near_one(value: Node) -> tuple[Node, Node]:
+    """Its fraction and its biased power. To save instructions, the largest binade gives 0."""
+    integer, fraction_bits, bias = FORMATS[value.dtype]
+    field = op("bit_and", node("reinterpret", integer, value), 2 * bias + 1 << fraction_bits)
+    inverse = op("sub", const(2 * bias << fraction_bits, integer), field)
+    fraction = op("mul", value, node("reinterpret", value.dtype, inverse))
+    return fraction, op("shift_right", field, fraction_bits)

@@ -47,7 +47,7 @@ def of_operation(value: Node, args: Sequence[Reach]) -> Reach:
             return Reach(*[math.log2(abs(value.attr))] * 2) if usable else NOTHING
         case "load":
             return of_type(value.attr.buffer.dtype)
-        case "cast" | "abs" | "fence" | "checked" | "single":
+        case "cast" | "abs" | "fence" | "checked" | "single" | "excused":
             return a
         case "round_to" | "from_half":
             return FLOAT_REACHES[value.attr]

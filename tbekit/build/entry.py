@@ -191,6 +191,7 @@ class _Tensors:
         has_strides = tirx.Not(T.isnullptr(self._field(place, _STRIDES, "handle")))
         for inner in loop(rank, "int32"):
             axis = bind(rank - 1 - inner)
+            require(shape[axis] >= 0)
             for _ in when(all_of(has_strides, size > 0, shape[axis] > 1)):
                 require(equal(strides[axis], elements.get()))
             elements.set(elements.get() * shape[axis])

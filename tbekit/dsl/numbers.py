@@ -5,6 +5,7 @@ from tvm import te, tirx
 from tbekit.descriptors.dtypes import HALVES, integer_range, is_float
 from tbekit.descriptors.tensors import Quantization
 from tbekit.dsl.stages import Expr, cast, elementwise, like
+from tbekit.schedules.expressions import EXCUSED
 from tbekit.schedules.tensors import dtype_of
 
 
@@ -24,6 +25,11 @@ def comparable(x: te.Tensor) -> te.Tensor:
 
 def clamped(value: Expr, low: float, high: float) -> Expr:
     return tirx.min(tirx.max(value, like(value, low)), like(value, high))
+
+
+def excused(value: Expr, where: Expr) -> Expr:
+    """`value`, whose row need not be done again for an underflow in it where the flag holds."""
+    return tirx.call_pure_extern(dtype_of(value), EXCUSED, value, where)
 
 
 def converted(x: te.Tensor, dtype: str) -> te.Tensor:

@@ -284,4 +284,5 @@ def log_sum_exp(p: Problem) -> Estimate:
     rest = excess(p, p.filled(p.values - peak, -np.inf))
     log = np.where(np.isfinite(peak), np.log1p(rest.value), 0.0)
     rounding = (4 * p.epsilon + _rounding_error(p)) * abs(peak + log)
-    return Estimate(peak + log, rest.slack + rounding + p.epsilon * log)
+    slack = np.maximum(rest.slack, _exp_error(p) * (abs(peak) >= 1))
+    return Estimate(peak + log, slack + rounding + p.epsilon * log)

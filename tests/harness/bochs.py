@@ -66,7 +66,7 @@ def loaded(library, provided):
             offset, address, _, size, room = (int(number, 16) for number in line[1:6])
             image += bytes(round_up(address + room, SECTOR) - len(image))
             image[address : address + size] = content[offset : offset + size]
-        elif len(line) > 2 and line[2].startswith("R_X86_64"):
+        elif len(line) > 2 and line[2].startswith("R_X86_64") and "DTPMOD" not in line[2]:
             own = "RELATIVE" in line[2]
             target = LIBRARY + int(line[3], 16) if own else provided.get(line[4].split("@")[0], 0)
             struct.pack_into("Q", image, int(line[0], 16), target)

@@ -136,7 +136,7 @@ def test_candidates_built_for_another_machine_are_tuned_there(tmp_path, monkeypa
     kernel = entry("a", targets=[hardware.best_processor_arch()])
     with tbekit.build_config(tune=True):
         with monkeypatch.context() as elsewhere:
-            elsewhere.setattr(hardware, "obstacle", lambda arch: "this is another machine")
+            elsewhere.setattr(hardware, "obstacle", lambda *_: "this is another machine")
             assert statuses(tmp_path, kernel) == ["built"]
         assert command(tmp_path, "tune", "a").stdout.endswith("1 tuned\n")
         assert statuses(tmp_path, kernel) == ["unchanged"]

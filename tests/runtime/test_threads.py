@@ -12,7 +12,7 @@ from tbekit.runtime import cgroups
 pytestmark = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 LLVM_OPENMP = sorted(Path("/usr/lib").glob("llvm-*/lib/libomp.so.5"))
 CALL = """
-import ctypes, os, sys, threading, numpy as np, tbekit
+import ctypes, os, sys, threading, time, numpy as np, tbekit
 kernel, x = tbekit.load("k", sys.argv[1]), np.ones((1024, 1024), "f")
 def threads_started():
     before = set(os.listdir("/proc/self/task"))
@@ -21,6 +21,7 @@ def threads_started():
 def in_new_thread(work):
     thread = threading.Thread(target=work)
     thread.start(), thread.join()
+    time.sleep(0.5)  # a thread that is still ending can hide another from the listing
 def works_after_fork():
     if not (child := os.fork()):
         os._exit(int(not (kernel(x) == 1024).all()))

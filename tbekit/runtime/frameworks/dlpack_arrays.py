@@ -14,6 +14,7 @@ from tbekit.runtime.frameworks import dlpack_abi, numpy_arrays
 from tbekit.runtime.frameworks.base import Description, Framework, check_contiguous
 
 _CPU = tvm_ffi.DLDeviceType.kDLCPU
+_DEFAULT_STREAM = 1  # as the protocol numbers it
 _VERSIONED = (1, 0)  # only this form of the protocol can export a read-only array
 
 
@@ -104,7 +105,7 @@ def _tensor_of(array: Any) -> Any:
 def _newest_capsule(array: Any, stream: int | None = None) -> Any:
     """Its values are ready on `stream`, which is by default the producer's own."""
     stream = _stream_of(array) if stream is None else stream
-    options = {"stream": stream} if stream else {}  # the protocol forbids 0 for the default stream
+    options = {} if stream is None else {"stream": stream or _DEFAULT_STREAM}
     try:
         return array.__dlpack__(max_version=_VERSIONED, **options)
     except (TypeError, ValueError, NotImplementedError, BufferError):  # it knows no versions

@@ -34,7 +34,7 @@ def allocator(nbytes: int) -> Callable[[Shape, np.dtype], np.ndarray]:
 def _aligned(nbytes: int, alignment: int) -> tuple[np.ndarray, int]:
     """Enough bytes, and where to start in them."""
     storage = np.empty(nbytes + alignment, np.uint8)
-    return storage, -ctypes.addressof(ctypes.c_char.from_buffer(storage)) % alignment
+    return storage, -ctypes.addressof(ctypes.c_char.from_buffer(storage.data)) % alignment
 
 
 def _pages(nbytes: int) -> np.ndarray:
