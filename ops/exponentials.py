@@ -49,16 +49,16 @@ def log_softmax_v2_compute(
         log_total = elementwise(te.log, reduce(te.sum, elementwise(te.exp, shifted), axes, True))
     else:
         small = 2**-8 if dtype in dtypes.HALVES else 0.5  # from which the total has digits enough
-        log_total = elementwise(log1p, excess(shifted, axes, True, small))
+        log_total = elementwise(log_of_total, *total_and_excess(shifted, axes, True, small))
     return converted(elementwise(lambda v, log: v - log, shifted, log_total), dtype)
 
 
-def excess(
+def total_and_excess(
     shifted: te.Tensor, axes: Axes, keepdims: bool, small: float | te.Tensor = 0.5
-) -> te.Tensor:
-    """The sum of exp(shifted), less the 1 of its maximum, beside which the rest may round away.
+) -> tuple[te.Tensor, te.Tensor]:
+    """The sum of exp(shifted), and that less the 1 of its maximum.
 
-    Where it is below `small`, which is at most 0.5, it is summed without that 1.
+    An excess below `small`, which is at most 0.5, is summed without the 1 that would round it.
     """
 
     def other(value: Expr) -> Expr:
@@ -68,17 +68,17 @@ def excess(
         rest = total - like(total, 1)
         return tirx.Select(rest < limit, others, rest)
 
-    sums = [reduce(te.sum, elementwise(f, shifted), axes, keepdims) for f in (other, te.exp)]
+    others, total = (
+        reduce(te.sum, elementwise(f, shifted), axes, keepdims) for f in (other, te.exp)
+    )
     if isinstance(small, te.Tensor):
-        return elementwise(chosen, *sums, small)
-    return elementwise(lambda others, total: chosen(others, total, like(total, small)), *sums)
+        return total, elementwise(chosen, others, total, small)
+    return total, elementwise(lambda o, t: chosen(o, t, like(t, small)), others, total)
 
 
-def log1p(value: Expr) -> Expr:
-    """For a value that is not negative. Below 1, what the addition has lost is added back."""
-    one = like(value, 1)
-    lost = value - ((value + one) - one)
-    return te.log(value + one) + tirx.Select(value < one, lost, like(value, 0))
+def log_of_total(total: Expr, excess: Expr) -> Expr:
+    """With what the total has lost near 1 added back."""
+    return te.log(total) + (excess - (total - like(total, 1)))
 
 
 def reduce_log_sum_exp_d_compute(
@@ -88,15 +88,17 @@ def reduce_log_sum_exp_d_compute(
     x = widened(x, dtype)
     shifted = elementwise(tirx.Sub, x, reduce(maximum, x, axes, keepdims=True))
 
-    def result(top: Expr, rest: Expr) -> Expr:
-        return tirx.Select(te.abs(top) < like(top, math.inf), top + log1p(rest), top)
+    def result(top: Expr, *sums: Expr) -> Expr:
+        return tirx.Select(te.abs(top) < like(top, math.inf), top + log_of_total(*sums), top)
 
     peak = reduce(maximum, x, axes, keepdims)
     # Beside a peak of 1 or more, a small excess is rounded away in any case.
     small = elementwise(
         lambda t: tirx.Select(te.abs(t) < like(t, 1), like(t, 0.5), like(t, -1)), peak
     )
-    return converted(elementwise(result, peak, excess(shifted, axes, keepdims, small)), dtype)
+    return converted(
+        elementwise(result, peak, *total_and_excess(shifted, axes, keepdims, small)), dtype
+    )
 
 
 def reduce_log_sum_d_compute(

@@ -11,7 +11,7 @@ from tbekit.dsl.numbers import converted, widened
 from tbekit.dsl.stages import Axes, Expr, cast, elementwise, largest_number, like, reduce
 from tbekit.errors import TbeError
 from tbekit.ops.entry import Operator, Statement
-from tbekit.ops.exponentials import excess, log1p
+from tbekit.ops.exponentials import log_of_total, total_and_excess
 from tbekit.ops.operands import FAST, Input, Output, agree, is_precise, placeholders, require_alike
 from tbekit.schedules.tensors import dtype_of, shape_of
 
@@ -48,10 +48,9 @@ def softmax_cross_entropy_with_logits_compute(
     features, labels = (dsl.broadcast(widened(x), shape) for x in (features, labels))
     peak = reduce(largest_number, features, [1], keepdims=True)
     shifted = dsl.vsub(features, dsl.broadcast(peak, shape))
-    rest = cast(
-        excess(cast(shifted, "float64") if precise else shifted, [1], True), dtype_of(shifted)
-    )
-    surprise = dsl.vsub(dsl.broadcast(elementwise(log1p, rest), shape), shifted)
+    sums = total_and_excess(cast(shifted, "float64") if precise else shifted, [1], keepdims=True)
+    total, rest = (cast(each, dtype_of(shifted)) for each in sums)
+    surprise = dsl.vsub(dsl.broadcast(elementwise(log_of_total, total, rest), shape), shifted)
     # A class that is masked with -inf, and has no weight, must not make the loss NaN.
     terms = dsl.vcmpsel(labels, 0, "eq", 0, dsl.vmul(labels, surprise))
 
@@ -61,7 +60,7 @@ def softmax_cross_entropy_with_logits_compute(
         near_one = like(value, 1) - label - others * share
         return tirx.Select(dominates, near_one, te.exp(value) * share - label)
 
-    backprop = elementwise(slope, shifted, labels, rest, dsl.vrec(dsl.vadds(rest, 1)))
+    backprop = elementwise(slope, shifted, labels, rest, dsl.vrec(total))
     return _row_sum(terms, [1], precise), backprop
 
 

@@ -92,18 +92,6 @@ def defer_chosen_sums(problem: Problem) -> Problem:
     return problem.with_values(nodes.substitute([s.value for s in problem.stores], deferred))
 
 
-def count_peaks(problem: Problem) -> Problem:
-    """Beside a sum of exp(x - max x) that leaves out the maxima, the whole sum only counts them."""
-    wholes: dict[Node, Node] = {}
-    for value in problem.nodes:
-        if value.op == "reduce" and value.attr.kind == "add" and leaves_out_peaks(value.args[0]):
-            at_peak, _, power = value.args[0].args
-            count = cast(nodes.reduce_by("add", 0, cast(at_peak, "int64")), value.dtype)
-            whole = nodes.part(node("reduce", value.dtype, power, attr=value.attr))
-            wholes[whole] = op("add", nodes.part(value), count)
-    return problem.with_values(nodes.substitute([s.value for s in problem.stores], wholes))
-
-
 def leaves_out_peaks(term: Node) -> bool:
     """Whether it is exp(x - max x), but 0 where x is the maximum."""
     if term.op != "select" or term.args[2].op != "exp_nonpositive":

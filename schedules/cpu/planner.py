@@ -36,7 +36,6 @@ from tbekit.schedules.ranges.products import guard_products
 from tbekit.schedules.rewrites import (
     compare_halves_as_integers,
     copy_halves_as_bits,
-    count_peaks,
     defer_chosen_sums,
     round_products,
 )
@@ -74,7 +73,7 @@ def plan_cpu(problem: Problem, arch: str, rules: CpuRules) -> Iterator[Branch]:
             nests = [_nest(part, processor, rules) for part in split(cut, [axis])]
             when, chunks = both(when, wanted), cut.axes[axis].extent
         else:
-            nests = [planned(_with_fewer_sums(scenario.problem))]
+            nests = [planned(_deferred(scenario.problem))]
         finished = [_finished(nest, rules) for nest in nests]
         pairs = zip(nests, finished, strict=True)
         pays = (_has_halves(old) for old, new in pairs if new.block != old.block)
@@ -82,9 +81,9 @@ def plan_cpu(problem: Problem, arch: str, rules: CpuRules) -> Iterator[Branch]:
         yield Branch(steps, both(when, *pays, *(nest.fits for nest in finished)), chunks)
 
 
-def _with_fewer_sums(problem: Problem) -> Problem:
+def _deferred(problem: Problem) -> Problem:
     is_long = problem.axes[-1].reduced and typical(problem.count(problem.reduced)) >= _SKIPPING_ROW
-    return defer_chosen_sums(problem) if is_long else count_peaks(problem)
+    return defer_chosen_sums(problem) if is_long else problem
 
 
 def _narrowed(problem: Problem) -> Problem:
