@@ -6,7 +6,7 @@ torch = pytest.importorskip("torch")
 
 from torch.autograd import forward_ad  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
-from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
+from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 import tbekit.torch as tt  # noqa: E402
 from harness.calls import call, tensor  # noqa: E402
@@ -35,16 +35,6 @@ def total(request, cached, x):
     return lambda x: function(x) * 1
 
 
-class Watching(TorchDispatchMode):
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        return func(*args, **kwargs or {})
-
-
-def watched(function, x):
-    with Watching():
-        return function(x)
-
-
 def with_tangent(function, x):
     with forward_ad.dual_level():
         return function(forward_ad.make_dual(x, x.clone()))
@@ -54,7 +44,6 @@ OBSERVERS = {
     "make_fx": (lambda f, x: make_fx(f)(x)(2 * x) / 2, "dispatch mode"),
     "pre_dispatch": (lambda f, x: make_fx(f, pre_dispatch=True)(x)(2 * x) / 2, "dispatch mode"),
     "fake": (lambda f, x: make_fx(f, tracing_mode="fake")(x)(x), "FakeTensor"),
-    "mode": (watched, "dispatch mode"),
     "vmap": (lambda f, x: torch.vmap(f)(x[None])[0], "torch.func"),
     "functionalize": (lambda f, x: torch.func.functionalize(f)(x), "torch.func"),
     "grad": (lambda f, x: torch.func.grad(lambda x: f(x).sum())(x), "torch.func"),
@@ -71,7 +60,7 @@ def test_what_would_miss_the_kernel_is_refused(total, x, observer):
     assert_same(total(x), x.sum(1))
 
 
-@pytest.mark.parametrize("observer", list(OBSERVERS)[:6])
+@pytest.mark.parametrize("observer", list(OBSERVERS)[:5])
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_the_remedies_work(total, x, observer):
     own = torch.library.custom_op(
@@ -80,6 +69,11 @@ def test_the_remedies_work(total, x, observer):
     own.register_fake(lambda x: x.new_empty(x.shape[0]))
     for function in (lambda x: own(x), lambda x: tt.sum(x, 1)):
         assert_same(OBSERVERS[observer][0](function, x), x.sum(1))
+
+
+def test_a_mode_that_only_watches_is_no_obstacle(total, x):
+    with FlopCounterMode(display=False):
+        assert_same(total(x), x.sum(1))
 
 
 @pytest.mark.only("llvm")

@@ -44,13 +44,13 @@ def with_checks(problems: Sequence[Problem]) -> Iterator[Problem]:
 
 def doubt(problem: Problem) -> Node | None:
     """The flag that holds in a row that must be done again, if there can be one."""
-    tests = [(n.args[0], n.attr, *n.args[1:]) for n in problem.nodes if n.op == "checked"]
-    tests += [(s.value, check) for s in problem.stores if (check := s.access.buffer.spills)]
+    tests = [(n.args[0], n.attr, n.args[1:]) for n in problem.nodes if n.op == "checked"]
+    tests += [(s.value, check, ()) for s in problem.stores if (check := s.access.buffer.spills)]
     failures = [op("not", passes(*test)) for test in dict.fromkeys(tests)]
     return balanced(lambda a, b: op("or", a, b), failures) if failures else None
 
 
-def passes(value: Node, check: Check, *excuses: Node) -> Node:
+def passes(value: Node, check: Check, excuses: Sequence[Node] = ()) -> Node:
     size = op("abs", value)
     small_enough = op("le", size, min(check.ceiling, 2.0 ** FORMATS[value.dtype].safe_power))
     if not check.floor:

@@ -45,6 +45,12 @@ def _before_dispatch() -> bool:
     return bool(is_included and not _C._dispatch_tls_is_dispatch_key_excluded(key))
 
 
+def _is_recorded() -> bool:
+    """Whether a mode records or fakes operators. Others, such as a flop counter, only watch."""
+    keys = _C._TorchDispatchModeKey.__members__.values()
+    return any(_C._get_dispatch_mode(key) is not None for key in keys) or _before_dispatch()
+
+
 _DIALECT = Dialect(
     {
         "plain_types": PLAIN_TYPES,
@@ -94,10 +100,10 @@ class TorchTensors(Framework):
             raise TbeError(
                 "is being traced, and a trace would not record the kernel; call it outside"
             )
-        if dispatch_modes() or _before_dispatch():
+        if _is_recorded():
             raise TbeError(
-                "is used under a dispatch mode, such as make_fx's, which would not see the kernel; "
-                + _USE_AN_OPERATOR
+                "is used under a tracing dispatch mode, such as make_fx's, which would not see "
+                "the kernel; " + _USE_AN_OPERATOR
             )
         if _C._functorch.is_functorch_wrapped_tensor(array):
             raise TbeError(
