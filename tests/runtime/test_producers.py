@@ -112,4 +112,4 @@ def test_the_stream_of_a_call(target, monkeypatch, told, used, waits):
         assert tvm_ffi.get_raw_stream(tvm_ffi.device("cuda", 0)) == used
         for array in arrays:
             framework.export(array)
-    assert (asked, waited) == ([used or None] * 2, waits)
+    assert (asked, waited) == ([used or 1] * 2, waits)  # 1 is DLPack's default stream
