@@ -24,7 +24,7 @@ from tbekit.schedules.control import (
     when,
 )
 from tbekit.schedules.cuda.adaptive_teams import AdaptiveTeam
-from tbekit.schedules.cuda.arithmetic import do
+from tbekit.schedules.cuda.arithmetic import call, do
 from tbekit.schedules.cuda.dealing import Share
 from tbekit.schedules.cuda.memory import Memory, SharedMemory
 from tbekit.schedules.cuda.plan import CudaPlan, Launch
@@ -99,6 +99,8 @@ class KernelEmitter:
         for _ in when(team.vote(balanced(tirx.Or, flags))):
             for _ in when(tells_all and run_time(self._plan.cluster, "int32") > 1):
                 do("cluster_sync")  # the first block stores over what the others have
+            # Or the addresses that both passes share would stay in registers throughout the first.
+            start = bind(call(self._index, "opaque", typed(start, self._index)))
             marks = bind(sum(each.astype("uint64") << n for n, each in enumerate(flags)))
             for _ in when(equal(mod(block, self._plan.cluster), 0)):
                 for number in loop(len(flags), "int32"):

@@ -14,7 +14,8 @@ template <class T> INLINE T load_once(const void *from) { return load_read_only<
 template <class T> INLINE T load_fresh(const void *from) { return __ldcg((const T *)from); }
 template <class T> INLINE void store(void *to, T value) { *(T *)to = value; }
 // Hides a value's origin, so that what is derived from it is redone instead of held in registers.
-INLINE unsigned opaque(unsigned word) { asm volatile("" : "+r"(word)); return word; }
+template <class T> INLINE T opaque(T word) { asm volatile("" : "+r"(word)); return word; }
+INLINE int64_t opaque(int64_t words) { asm volatile("" : "+l"(words)); return words; }
 
 INLINE float from_float16(unsigned bits) {
   float value;

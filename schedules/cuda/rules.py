@@ -105,8 +105,9 @@ class Situation:
         for index, sweep in enumerate(problem.sweeps[:-1]):
             done.update(problem.work(sweep))
             later = (root for rest in problem.sweeps[index + 1 :] for root in rest.roots)
-            needed = walk(later, lambda n: n in problem.elements and n not in done)
-            most = max(most, len(done.intersection(needed)))
+            held = {node for node in done if node.dtype != "bool"}  # a flag is quicker found again
+            needed = walk(later, lambda n: n in problem.elements and n not in held)
+            most = max(most, len(held.intersection(needed)))
         return most
 
     @cached_property
