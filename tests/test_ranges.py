@@ -175,6 +175,7 @@ def test_users_graphs_share_the_rule(target, text, dtype):
         layer_norm(tensor((67, 40))),
     ]
 )
+@pytest.mark.sanitizer
 def test_a_row_that_is_done_again_leaves_the_others_alone(target, call):
     kernel = target.kernel(call)
     x, *others = reference.sample_inputs(kernel, target.seed)
