@@ -111,7 +111,7 @@ def _row_sum(term: Callable[..., Expr], axes: Axes, *tensors: te.Tensor) -> te.T
 
 
 @Operator
-def softmax_grad(x: Any, grad: Any, grad_x: Any, axes: Any, kernel_name: str) -> Statement:
+def softmax_backward(x: Any, grad: Any, grad_x: Any, axes: Any, kernel_name: str) -> Statement:
     """x * (grad - the sum of x * grad), where x is a softmax.
 
     An x near 1 has lost the digits of 1 - x, so the sum of the others stands in for that.
@@ -135,7 +135,7 @@ def softmax_grad(x: Any, grad: Any, grad_x: Any, axes: Any, kernel_name: str) ->
 
 
 @Operator
-def log_softmax_grad(x: Any, grad: Any, grad_x: Any, axes: Any, kernel_name: str) -> Statement:
+def log_softmax_backward(x: Any, grad: Any, grad_x: Any, axes: Any, kernel_name: str) -> Statement:
     """grad - exp(x) * the sum of grad, where x is a log-softmax. An x near 0 is taken apart."""
 
     def is_major(log: Expr) -> Expr:
@@ -151,10 +151,18 @@ def log_softmax_grad(x: Any, grad: Any, grad_x: Any, axes: Any, kernel_name: str
         major = is_major(log)
         return tirx.Select(major, g * rest, g) - te.exp(log) * tirx.Select(major, of_rest, total)
 
+    def unless_faint(rest: Expr, others: Expr) -> Expr:
+        return tirx.Select(rest < like(rest, 2**-14), others, rest)
+
+    underflows = Input(x, "x", dtypes.FLOATS).spec.dtype == "float16"
+
     def compute(x: te.Tensor, grad: te.Tensor, axes: Axes) -> te.Tensor:
         total = _row_sum(lambda g: g, axes, grad)
         of_rest = _row_sum(lambda log, g: _where(tirx.Not(is_major(log)), g), axes, x, grad)
         rest = elementwise(complement, _row_sum(lambda log: _where(is_major(log), log), axes, x))
+        if underflows:  # near 0 a float16 has no digits left, but the other logarithms do
+            others = _row_sum(lambda log: _where(tirx.Not(is_major(log)), te.exp(log)), axes, x)
+            rest = elementwise(unless_faint, rest, others)
         return elementwise(slope, x, grad, total, of_rest, rest)
 
     return _gradient(compute, grad_x, axes, x=x, grad=grad)

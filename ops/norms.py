@@ -113,7 +113,7 @@ def lp_norm_compute(
         norm = reduce_l2_d_compute(x, axes, keepdims)
     elif p == 0:
         norm = reduce(te.sum, elementwise(_one_if_nonzero, sizes), axes, keepdims)
-    elif abs(p) <= (1 if source == "float64" else 6):  # float64 holds every such power
+    elif p == 1 or (abs(p) <= 6 and source != "float64"):  # float64 holds every such power
         norm = _root_of_powers(sizes, axes, keepdims, p)
     else:
         unit, result_unit = (

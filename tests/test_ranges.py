@@ -166,6 +166,30 @@ def test_users_graphs_share_the_rule(target, text, dtype):
         )
 
 
+@pytest.mark.parametrize(
+    ("term", "a", "b", "expected"),
+    [
+        ("vdiv(a, vsqrt(vadd(vmul(a, a), b)))", 1e20, 1, 1),
+        ("vdiv(a, vmul(b, b))", 1e38, 1e20, 0.01),
+        ("vdiv(a, vmul(b, b))", 1e-30, 1e-22, 1e14),
+        ("vdiv(vmul(a, a), b)", 1e-25, 1e-25, 1e-25),
+        ("vmul(vmul(a, a), b)", 3e-23, 1e10, 9e-36),
+        ("vmul(vmul(a, a), b)", 3e-23, 1e38, 9e-8),
+        ("vmul(vmuls(vmul(a, a), 1e20), b)", 1e-25, 1, 1e-30),
+        ("vsqrt(vadd(vmul(a, a), vmul(b, b)))", 3e-25, 4e-25, 5e-25),
+        ("vmul(vexp(a), b)", -110, 1e30, math.exp(-110) * 1e30),
+        ("vlog(vmul(a, b))", 1e-22, 1e-22, math.log(1e-44)),
+    ],
+)
+def test_a_term_that_hides_its_overflow_or_underflow(target, term, a, b, expected):
+    shape, axis, reducer = random.Random(f"{target.seed} {term} {b}").choice(
+        [((3, 70), 1, "sum"), ((70, 19), 0, "sum"), ((1, 300_001), 1, "sum"), ((3, 70), 1, "max")]
+    )
+    kernel = target.kernel(graph(f"reduce_{reducer}({term}, {axis})", *[(shape, "float32")] * 2))
+    [y] = target.run(kernel, *(np.full(shape, each, np.float32) for each in (a, b)))
+    np.testing.assert_allclose(y, expected * (shape[axis] if reducer == "sum" else 1), 2e-6)
+
+
 @each_call(
     [
         case("reduce_l2_d", tensor((67, 300)), 1),

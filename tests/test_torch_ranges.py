@@ -150,6 +150,8 @@ def first_share(x):
             [[-INF] * 2, [0, 0]],
             [[0, 0], [0.5, 0.5]],
         ),
+        (lambda x: tt.log_softmax(x, 0)[0] * 2**15, "float16", [18, 0], [4.99e-4, -4.99e-4]),
+        (lambda x: tt.vector_norm(x, -1), "float64", [5e307, 1e308], [4 / 9, 1 / 9]),
         (first_share, "float64", [40, 0], [math.exp(-40), -math.exp(-40)]),
         (lambda x: tt.log_softmax(x, 0)[0], "float64", [40, 0], [math.exp(-40), -math.exp(-40)]),
     ],

@@ -103,11 +103,10 @@ class Situation:
             return max(1, len(problem.full_loads))
         done: set[Node] = set()
         for index, sweep in enumerate(problem.sweeps[:-1]):
-            done.update(problem.work(sweep))
+            done.update(n for n in problem.work(sweep) if n.dtype != "bool")  # flags are redone
             later = (root for rest in problem.sweeps[index + 1 :] for root in rest.roots)
-            held = {node for node in done if node.dtype != "bool"}  # a flag is quicker found again
-            needed = walk(later, lambda n: n in problem.elements and n not in held)
-            most = max(most, len(held.intersection(needed)))
+            needed = walk(later, lambda n: n in problem.elements and n not in done)
+            most = max(most, len(done.intersection(needed)))
         return most
 
     @cached_property

@@ -1,13 +1,13 @@
 """Finds the row values that may overflow or underflow on the way to a result, and marks them.
 
-An overflow shows as infinity or NaN. An underflow adds a small absolute error, called dust here,
-which matters only to a value that is itself tiny, and only if something then magnifies it.
+The dust of an underflow matters only to a value that is itself tiny, and only if something then
+magnifies it.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial, reduce
 
 from tbekit.descriptors.dtypes import is_float
@@ -17,27 +17,20 @@ from tbekit.schedules.formulas import op
 from tbekit.schedules.nodes import Buffer, Check, Node, node
 from tbekit.schedules.ordering import balanced
 from tbekit.schedules.problem import Problem, Store
-from tbekit.schedules.ranges import reach
+from tbekit.schedules.ranges import elements, reach
 from tbekit.schedules.ranges.binary import FORMATS
-from tbekit.schedules.ranges.reach import Reach
+from tbekit.schedules.ranges.reach import NO_DUST, Reach, Risk
 
-_NO_DUST = -math.inf
 _HARMLESS_BINADES = 3  # dust may grow this much before it counts as magnified, or shows in a result
 _CONVERSIONS = ("cast", "round_to", "select", "checked", "single", "excused")
+_MAGNIFYING = ("mul", "div", "sqrt", "log")
 _FADING = ("mul", "div", "exp", "exp_nonpositive")
 _SUMS = ("add", "sub", "min", "max", "larger", "abs", "fence", *_CONVERSIONS)
 
 
-@dataclass(frozen=True)
-class _Risk:
-    reach: Reach
-    overflows: bool = False
-    dust: float = _NO_DUST  # the base-2 logarithm of a bound on it
-
-
 def with_checks(problems: Sequence[Problem]) -> Iterator[Problem]:
     """The problems, which run in order. What one saves for another may spill."""
-    spilling: dict[Buffer, tuple[Buffer, _Risk]] = {}
+    spilling: dict[Buffer, tuple[Buffer, Risk]] = {}
     for problem in problems:
         yield _Checker(problem, spilling).checked()
 
@@ -60,7 +53,7 @@ def passes(value: Node, check: Check, excuses: Sequence[Node] = ()) -> Node:
 
 
 class _Checker:
-    def __init__(self, problem: Problem, spilling: dict[Buffer, tuple[Buffer, _Risk]]) -> None:
+    def __init__(self, problem: Problem, spilling: dict[Buffer, tuple[Buffer, Risk]]) -> None:
         self._problem, self._spilling = problem, spilling
         self._count = most(problem.count(problem.reduced))
         self._users: dict[Node, list[Node]] = defaultdict(list)
@@ -83,14 +76,16 @@ class _Checker:
                 self._element_factors.update(value.args)
             if value.op in _FADING or (value.op in _SUMS and not fading.isdisjoint(value.args)):
                 fading.add(value)
-        self._risks: dict[Node, _Risk] = {}
+        self._risks: dict[Node, Risk] = {}
         self._done: dict[Node, Node] = {}
+        self._hidden: dict[Node, Node | None] = {}  # flags: where an element has left its range
 
     def checked(self) -> Problem:
         problem = self._problem
         reduced: set[Node] = set()
         for value in problem.nodes:
             args = [self._done[arg] for arg in value.args]
+            self._hidden[value] = self._hidden_in(value)
             self._risks[value] = risk = self._risk(value)
             self._done[value] = self._rebuilt(value, args, risk)
             # Plain elementwise work is left to IEEE's rules: no check there could be cheap.
@@ -103,37 +98,61 @@ class _Checker:
                 self._check(value, risk)
         return replace(problem, stores=tuple(map(self._store, problem.stores)))
 
-    def _rebuilt(self, value: Node, args: Sequence[Node], risk: _Risk) -> Node:
+    def _rebuilt(self, value: Node, args: Sequence[Node], risk: Risk) -> Node:
         attr = value.attr
         if value.op in ("single", "excused"):
             return args[0]
         if value.op == "load" and attr.buffer in self._spilling:
             attr = replace(attr, buffer=self._spilling[attr.buffer][0])
-        if value.op == "reduce" and (risk.overflows or risk.dust > _NO_DUST):
-            attr = replace(attr, check=_check_for(risk, value.dtype))
+        if value.op == "reduce" and (flag := self._spoiler(value)):
+            args = [elements.spoiled(args[0], self._redone(flag))]
+        if value.op == "reduce" and (risk.overflows or risk.dust > NO_DUST):
+            attr = replace(attr, check=Check(risk.floor(value.dtype)))
         return node(value.op, value.dtype, *args, attr=attr)
 
-    def _check(self, value: Node, risk: _Risk) -> None:
+    def _steps(self, user: Node) -> dict[Node, elements.Step]:
+        """For the elements among its arguments, if it can magnify or absorb their errors."""
+        if user.op not in _MAGNIFYING or user.dtype not in FORMATS:
+            return {}
+        places = (n for n, arg in enumerate(user.args) if arg in self._problem.elements)
+        return {user.args[n]: elements.step(user, n, self._risks) for n in places}
+
+    def _hidden_in(self, value: Node) -> Node | None:
+        if value not in self._problem.elements:
+            return None
+        own = (step.flag for step in self._steps(value).values())
+        return elements.either([elements.inherited(value, self._hidden), *own])
+
+    def _spoiler(self, reduction: Node) -> Node | None:
+        passes_nan = reduction.attr.kind in ("add", "min", "max") and reduction.dtype in FORMATS
+        return self._hidden[reduction.args[0]] if passes_nan else None
+
+    def _redone(self, flag: Node) -> Node:
+        """A flag on the problem's values, as one on their checked forms."""
+        return nodes.substitute([flag], self._done)[0]
+
+    def _check(self, value: Node, risk: Risk) -> None:
         users = self._users[value]
         shows = risk.dust > self._stored.get(value, math.inf) + _HARMLESS_BINADES
-        tiny = shows or (risk.dust > _NO_DUST and any(self._magnifies(u, value) for u in users))
+        tiny = shows or (risk.dust > NO_DUST and any(self._magnifies(u, value) for u in users))
         # Only here can an exact 0 be told from an underflow.
         is_exact = value.op in ("mul", "div") and all(
-            self._risks[a].dust == _NO_DUST for a in value.args
+            self._risks[a].dust == NO_DUST for a in value.args
         )
         is_excusable = is_exact or value.op == "excused"
-        tiny = tiny or (is_excusable and risk.dust > _NO_DUST and value in self._computed_on)
+        tiny = tiny or (is_excusable and risk.dust > NO_DUST and value in self._computed_on)
         # A product sees to its own way, and so overflows only if its result does.
         is_product = value.op == "part" and value.args[0].attr.kind == "mul"
         is_source = value.op in ("part", "single", "load") and not is_product
         huge = risk.overflows and (is_source or any(u.op not in _CONVERSIONS for u in users))
-        # Elements cannot be checked, so what multiplies their dust must leave it subnormal.
+        # Stored elements are not checked, so what multiplies their dust must leave it subnormal.
         digits = FORMATS[value.dtype].fraction_bits
         raises_dust = risk.reach.high > digits and value in self._element_factors
         if not (tiny or huge or raises_dust):
             return
-        check = _check_for(risk if tiny else replace(risk, dust=_NO_DUST), value.dtype)
-        check = Check(check.floor, 2.0**digits if raises_dust else math.inf)
+        check = Check(
+            risk.floor(value.dtype) if tiny else 0, 2.0**digits if raises_dust else math.inf
+        )
         new, excuses = self._done[value], []
         if value.op == "excused":
             excuses = [self._done[value.args[1]]]
@@ -141,26 +160,24 @@ class _Checker:
             excuses = [op("eq", factor, 0) for factor in new.args[: 1 + (value.op == "mul")]]
         self._done[value] = node("checked", value.dtype, new, *excuses, attr=check)
         passing = Reach(math.log2(check.floor or 2.0**-1074), FORMATS[value.dtype].safe_power)
-        self._risks[value] = _Risk(
-            risk.reach.within(passing), False, _NO_DUST if tiny else risk.dust
-        )
+        self._risks[value] = Risk(risk.reach.within(passing), False, NO_DUST if tiny else risk.dust)
 
     def _store(self, store: Store) -> Store:
         risk, buffer = self._risks[store.value], store.access.buffer
         value, access = self._done[store.value], store.access
         # A check of its own has cleared the risk only for this problem.
         check = value.attr if value.op == "checked" else None
-        is_risky = check or risk.overflows or risk.dust > _NO_DUST
+        is_risky = check or risk.overflows or risk.dust > NO_DUST
         if (
             buffer.scratch
             and is_risky
             and store in self._problem.row_stores
             and self._problem.reduced
         ):
-            floor = max(check.floor if check else 0, _check_for(risk, value.dtype).floor)
+            floor = max(check.floor if check else 0, risk.floor(value.dtype))
             access = replace(access, buffer=buffer.spilling(Check(floor)))
-            dust = math.log2(floor) - FORMATS[value.dtype].fraction_bits - 1 if floor else _NO_DUST
-            self._spilling[buffer] = access.buffer, _Risk(reach.of_type(value.dtype), True, dust)
+            dust = math.log2(floor) - FORMATS[value.dtype].fraction_bits - 1 if floor else NO_DUST
+            self._spilling[buffer] = access.buffer, Risk(reach.of_type(value.dtype), True, dust)
         return Store(access, value)
 
     def _magnifies(self, user: Node, value: Node) -> bool:
@@ -183,49 +200,47 @@ class _Checker:
             factor.high if user.op == "mul" else -factor.low if other is user.args[1] else math.inf
         )
 
-    def _risk(self, value: Node) -> _Risk:
+    def _risk(self, value: Node) -> Risk:
         if not is_float(value.dtype):
-            return _Risk(reach.of_type(value.dtype))
+            return Risk(reach.of_type(value.dtype))
         if value.op == "load" and value.attr.buffer in self._spilling:
             return self._spilling[value.attr.buffer][1]
         if value.op == "part":
             plain = value.args[0].attr.kind
-            return self._risks[value.args[0]] if plain else _Risk(reach.of_type(value.dtype))
+            return self._risks[value.args[0]] if plain else Risk(reach.of_type(value.dtype))
         args = [self._risks[arg] for arg in value.args]
         if value.op == "reduce":
-            return self._risk_of_reduction(value, args[0])
+            terms = replace(args[0], overflows=True) if self._spoiler(value) else args[0]
+            return self._risk_of_reduction(value, terms)
         free, held = reach.of_operation(value, [a.reach for a in args]), reach.of_type(value.dtype)
-        dust = max((self._carried_dust(value, arg) for arg in value.args), default=_NO_DUST)
+        dust = max((self._carried_dust(value, arg) for arg in value.args), default=NO_DUST)
         narrows = value.op == "cast" and value.args[0].dtype == "float64"
         if (value.op in ("mul", "div", "exp") or narrows) and free.low < 1 - FORMATS[
             value.dtype
         ].bias:
             dust = max(dust, held.low - 1)
         overflows = free.high > held.high or any(arg.overflows for arg in args)
-        return _Risk(free.within(held), overflows, dust)
+        return Risk(free.within(held), overflows, dust)
 
     def _carried_dust(self, user: Node, value: Node) -> float:
-        """What is magnified has been checked, or else belongs to an element, where it cannot be."""
+        """A row value has been checked before it is magnified."""
+        if step := self._steps(user).get(value):
+            return step.dust
         dust = self._risks[value].dust
         if user in self._problem.elements and value not in self._problem.elements:
-            return _NO_DUST
+            return NO_DUST
         gain = 0 if user.op in _SUMS else self._gain(user, value)
-        return dust + gain if gain <= _HARMLESS_BINADES else _NO_DUST
+        return dust + gain if gain <= _HARMLESS_BINADES else NO_DUST
 
-    def _risk_of_reduction(self, reduction: Node, terms: _Risk) -> _Risk:
+    def _risk_of_reduction(self, reduction: Node, terms: Risk) -> Risk:
         kind, held = reduction.attr.kind, reach.of_type(reduction.dtype)
         if kind == "mul":
             is_safe = nodes.is_whole(reduction.args[0])  # it never comes back into range
-            return _Risk(held) if is_safe else _Risk(held, True, held.low - 1)
+            return Risk(held) if is_safe else Risk(held, True, held.low - 1)
         if kind != "add":
-            return terms if kind else _Risk(held)
+            return terms if kind else Risk(held)
         total = reach.of_sum(terms.reach, self._count)
         if {arm.op for arm in nodes.arms(reduction.args[0])} - {"const"} == {"exp_nonpositive"}:
-            return _Risk(total._replace(low=0))  # the maximum's own term is 1
+            return Risk(total._replace(low=0))  # the maximum's own term is 1
         dust = terms.dust + math.log2(max(self._count, 1))
-        return _Risk(total.within(held), terms.overflows or total.high > held.high, dust)
-
-
-def _check_for(risk: _Risk, dtype: str) -> Check:
-    """Above the floor, the dust is within a rounding."""
-    return Check(2.0 ** (risk.dust + FORMATS[dtype].fraction_bits + 1))
+        return Risk(total.within(held), terms.overflows or total.high > held.high, dust)

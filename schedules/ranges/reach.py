@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tbekit.descriptors.dtypes import integer_range, is_float
 from tbekit.schedules.nodes import Node
+from tbekit.schedules.ranges.binary import FORMATS
 
 
 class Reach(NamedTuple):
@@ -26,6 +28,21 @@ FLOAT_REACHES = {
     "float64": Reach(-1074, 1024),
 }
 _CANCELLED = 53  # binades that a sum other than 0 can lie below its terms
+NO_DUST = -math.inf
+
+
+@dataclass(frozen=True)
+class Risk:
+    """An overflow shows as infinity or NaN. An underflow adds a small absolute error: dust."""
+
+    reach: Reach
+    overflows: bool = False
+    dust: float = NO_DUST  # the base-2 logarithm of a bound on it
+
+    def floor(self, dtype: str) -> float:
+        """The magnitude above which the dust is within a rounding."""
+        form = FORMATS[dtype]
+        return 2.0 ** min(self.dust + form.fraction_bits + 1, form.bias)
 
 
 def of_type(dtype: str) -> Reach:

@@ -12,6 +12,7 @@ from tbekit.schedules.problem import Problem, Store
 from tbekit.schedules.ranges import reach, wide
 from tbekit.schedules.ranges.binary import FORMATS
 from tbekit.schedules.ranges.checks import passes
+from tbekit.schedules.ranges.elements import SPOILED
 from tbekit.schedules.ranges.wide import Wide
 
 _PLAIN_NAMES = {"exp_nonpositive": "exp", "larger": "max", "flushing_mul": "mul"}
@@ -86,6 +87,8 @@ class _Widening:
         args = [self._wide[arg] for arg in value.args if arg in self._wide]
         if name in ("cast", "checked", "single") and args:
             return args[0]
+        if name == "select" and value.attr == SPOILED:
+            return args[1]
         if name == "select":
             return wide.chosen(self._other[value.args[0]], args[0], args[1], free)
         if name == "scaled":

@@ -217,7 +217,8 @@ def lp_norm(p: Problem) -> Estimate:
         unit = np.where(np.isfinite(leading) & (leading > 0), leading, 1)
         value = unit * p.accurate_sum((sizes / unit) ** power) ** (1 / power)
         # A power is exp(p * log x), so the rounding of a logarithm becomes a relative error.
-        logarithms = 4 + 2 * abs(np.log(value)) + math.log(p.length + 1) / abs(power)
+        powered = value / unit if p.source.name == "float64" else value
+        logarithms = 4 + 2 * abs(np.log(powered)) + math.log(p.length + 1) / abs(power)
         share = (p.sum_error + 4 * p.epsilon) / abs(power) + p.epsilon * logarithms
         result = Estimate(value, share * value + float(p.working.smallest_subnormal) * (value > 0))
     floor = p.arguments.get("epsilon", 1e-12)

@@ -78,7 +78,7 @@ _MOMENT_TENSORS = ", ".join(f"Tensor {name}" for name in _MOMENTS)
 SOFTMAX, LOG_SOFTMAX = (
     TorchOperator(
         f"{name}_backward(Tensor result, Tensor grad, int[] dim, ScalarType dtype) -> Tensor",
-        partial(_of_normalization, f"{name}_grad"),
+        partial(_of_normalization, f"{name}_backward"),
     )
     for name in ("softmax", "log_softmax")
 )
