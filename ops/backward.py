@@ -293,7 +293,8 @@ def layer_norm_grad(
     factor = elementwise(
         lambda s, b: te.rsqrt(tirx.max(s - b * b, like(s, 0)) + like(s, epsilon)), squares, bias
     )
-    # Rows of zeros are common here. With such a factor, an underflow leaves only a subnormal error.
+    # Rows of zeros are common here. An underflow's error grows with the square of the factor, so
+    # up to 2**11 it stays below the least normal number.
     shift, products = (
         elementwise(lambda t, f: excused(t, f <= like(f, 2**11)), t, factor)
         for t in (shift, products)

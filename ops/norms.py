@@ -142,7 +142,10 @@ def _one_if_nonzero(size: Expr) -> Expr:
 def _power(base: Expr, exponent: float) -> Expr:
     if exponent not in range(1, 17):
         return te.exp(te.log(base) * like(base, exponent))
-    return math.prod([base] * (int(exponent) - 1), start=base)
+    if exponent == 1:
+        return base
+    half = _power(base, exponent // 2)
+    return half * half * base if exponent % 2 else half * half
 
 
 def _parse_order(p: Any) -> float:

@@ -190,6 +190,45 @@ def test_a_term_that_hides_its_overflow_or_underflow(target, term, a, b, expecte
     np.testing.assert_allclose(y, expected * (shape[axis] if reducer == "sum" else 1), 2e-6)
 
 
+POSITIVE = {"vmul": np.multiply, "vdiv": np.divide, "vadd": np.add, "vmax": np.maximum}
+POSITIVE |= {"vsqrt": np.sqrt, "vrec": np.reciprocal, "vmuls": np.multiply}
+
+
+def positive_term(choose, depth):
+    if not depth:
+        return choose("abc")
+    name, first = choose([*POSITIVE, "vmul", "vdiv"]), positive_term(choose, depth - 1)
+    if name in ("vsqrt", "vrec"):
+        return f"{name}({first})"
+    second = 2.0 ** choose([-60, 5, 70]) if name == "vmuls" else positive_term(choose, depth - 1)
+    return f"{name}({first}, {second})"
+
+
+@pytest.mark.parametrize("number", range(12))
+@np.errstate(all="ignore")
+def test_sum_of_random_terms(target, number):
+    choose, rng = random.Random(f"{target.seed} {number}").choice, np.random.default_rng(number)
+    dtype, axis = choose(["float32", "float64"]), choose([0, 1])
+    term, shape = positive_term(choose, choose([2, 3])), [(3, 999), (999, 3)][axis]
+    kernel, info = (
+        target.kernel(graph(f"sum({term}, {axis})", *[(shape, dtype)] * 3)),
+        np.finfo(dtype),
+    )
+    inputs = [
+        np.ldexp(
+            rng.uniform(1, 2, shape), rng.integers(info.minexp, info.maxexp - 1, shape) // n
+        ).astype(dtype)
+        for n in rng.integers(1, 4, 3)
+    ]
+    exact = {name: x.astype(np.longdouble) for name, x in zip("abc", inputs, strict=True)}
+    expected = eval(term, POSITIVE | exact).sum(axis)
+    [y], fits = target.run(kernel, *inputs), expected < info.max / 2
+    with noting(term):
+        np.testing.assert_allclose(
+            y[fits], expected[fits].astype(float), 16 * info.eps, 16 * info.smallest_subnormal
+        )
+
+
 @each_call(
     [
         case("reduce_l2_d", tensor((67, 300)), 1),
