@@ -16,7 +16,6 @@ from tbekit.runtime import store
 from tbekit.runtime.bounded import Bounded
 from tbekit.runtime.folder import locked, require_runnable
 from tbekit.runtime.kernel import Kernel
-from tbekit.runtime.lifetime import undisturbed
 from tbekit.version import __version__
 
 FOLDER_VARIABLE = "TBEKIT_CACHE_DIR"
@@ -123,7 +122,6 @@ def _unusable(cache: Path, error: OSError) -> str:
 def _operator(op: str) -> Any:
     module, _, name = f"tbekit.ops.{op}".rpartition(".")
     try:
-        with undisturbed():
-            return getattr(importlib.import_module(module), name)
+        return getattr(importlib.import_module(module), name)
     except NoCompiler as error:
         raise NoCompiler(f"the cache {folder()} lacks this kernel; {error}") from None

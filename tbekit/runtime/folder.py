@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tbekit.errors import TbeError
+from tbekit.runtime.lifetime import interruptible, undisturbed
 
 _PARTIAL_SUFFIX = ".tbekit-partial"
 _ABANDONED_SECONDS = 3600  # a younger file may belong to a writer on another machine
@@ -29,12 +30,14 @@ def opened(folder: Path) -> Iterator[int]:
 @contextmanager
 def locked(folder: Path, *, exclusive: bool) -> Iterator[None]:
     """Lock the folder itself, which needs no lock file and so works where it is read-only."""
-    with opened(folder) as descriptor:
-        fcntl.flock(descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
+    # In this order, or the holder could wait for a fork that waits for one who wants the lock.
+    with undisturbed(), opened(folder) as descriptor:
+        with interruptible():
+            fcntl.flock(descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
         try:
             yield
         finally:
-            # Closing is not enough if another thread has forked meanwhile.
+            # Closing is not enough if a fork has copied the descriptor meanwhile.
             fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 

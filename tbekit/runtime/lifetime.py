@@ -28,6 +28,7 @@ _busy: set[int] = set()  # threads
 _forking: set[int] = set()
 _exiting: set[int] = set()
 _interrupts: list[Callable[[], Any]] = []  # calls of the user's handler, which are put off
+_idle: set[int] = set()  # busy threads that only wait
 _releasing_gil: WeakSet[Any] = WeakSet()
 
 
@@ -59,6 +60,17 @@ def checkpoint() -> None:
 
 
 @contextmanager
+def interruptible() -> Iterator[None]:
+    """For a wait inside `undisturbed`, which the first Ctrl-C ends."""
+    try:
+        _idle.add(threading.get_ident())
+        checkpoint()
+        yield
+    finally:
+        _idle.discard(threading.get_ident())
+
+
+@contextmanager
 def _putting_off_interrupts() -> Iterator[None]:
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
@@ -66,9 +78,11 @@ def _putting_off_interrupts() -> Iterator[None]:
         return
 
     def put_off(number: int, frame: FrameType | None) -> None:
-        if _interrupts:  # the user insists, perhaps because a compiler hangs
+        # With a second one the user insists, perhaps because a compiler hangs.
+        if _interrupts or threading.get_ident() in _idle:
             handler(number, frame)
-        _interrupts[:] = [partial(handler, number, frame)]
+        else:
+            _interrupts.append(partial(handler, number, frame))
 
     signal.signal(signal.SIGINT, put_off)
     try:

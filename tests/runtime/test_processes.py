@@ -41,13 +41,17 @@ def test_exit_while_daemon_threads_work(work, tmp_path):
     )
 
 
-def test_fork_while_another_thread_builds(tmp_path):
+def test_fork_while_other_threads_build_and_load(tmp_path):
     program = """
+name = build().name
 keep_doing(build)
+keep_doing(lambda: tbekit.load(name))
+keep_doing(lambda: F.sum(x[: next(sizes)], axis=1))
 for turn in range(12):
     time.sleep(0.013 * turn)
+    signal.alarm(50)
     if not (child := os.fork()):
-        signal.alarm(60)
+        signal.alarm(50)
         os._exit(not build())
     assert os.waitpid(child, 0)[1] == 0
 """
@@ -73,6 +77,23 @@ assert signal.getsignal(signal.SIGINT) is signal.default_int_handler and build()
 """
     restored = "signal.signal(signal.SIGINT, signal.default_int_handler)"  # a runner may ignore it
     assert python(START + restored + program, cwd=tmp_path).split() == ["interrupted"] * 30
+
+
+def test_one_interrupt_ends_a_wait_for_a_lock(tmp_path):
+    program = """
+import fcntl
+signal.signal(signal.SIGINT, signal.default_int_handler)
+name = build().name
+fcntl.flock(os.open("kernel_meta", os.O_RDONLY), fcntl.LOCK_EX)
+signal.alarm(30)
+for work in (build, lambda: tbekit.load(name)):
+    try:
+        threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+        work()
+    except KeyboardInterrupt:
+        print("interrupted")
+"""
+    assert python(START + program, cwd=tmp_path).split() == ["interrupted"] * 2
 
 
 def session(number):
