@@ -128,9 +128,25 @@ def _at_exit() -> None:
         time.sleep(0.001)
 
 
+class _AfterExitHandlers:
+    """Any handler may wait for a daemon thread's work, so that is stopped only after the last.
+
+    atexit drops its handlers once all have run, and before the interpreter ends daemon threads.
+    """
+
+    is_due = False  # multiprocessing also drops them, unrun, in a new child
+
+    def __call__(self) -> None:
+        self.is_due = True
+
+    def __del__(self) -> None:
+        if self.is_due:
+            _at_exit()
+
+
 os.register_at_fork(
     before=partial(_wait_for_others, _forking),
     after_in_parent=_after_fork_in_parent,
     after_in_child=_after_fork_in_child,
 )
-atexit.register(_at_exit)
+atexit.register(_AfterExitHandlers())

@@ -41,6 +41,16 @@ def test_exit_while_daemon_threads_work(work, tmp_path):
     )
 
 
+def test_daemon_thread_works_for_an_earlier_exit_handler(tmp_path):
+    handler = "import atexit; atexit.register(lambda: (go.set(), worker.join()))\n"
+    program = """
+name, go = build().name, threading.Event()
+worker = threading.Thread(target=lambda: go.wait() and print(tbekit.load(name).target), daemon=True)
+worker.start()
+"""
+    assert python(handler + START + program, cwd=tmp_path) == "llvm"
+
+
 def test_fork_while_other_threads_build_and_load(tmp_path):
     program = """
 name = build().name
