@@ -5,6 +5,7 @@ process. And tvm-ffi drops or rewraps an exception that arrives in one of its ca
 """
 
 import atexit
+import ctypes
 import logging  # noqa: F401 (so that a fork waits for builds before it takes the lock of this one)
 import os
 import signal
@@ -20,6 +21,7 @@ from weakref import WeakSet
 
 # A fork or an exit waits this long for other threads, which may in turn be waiting for this one.
 _PATIENCE_SECONDS = 60
+_SIGACTION_BYTES = 256  # room for a struct sigaction, which is only handed back
 # The modules from which kernels are called.
 _CALLERS = ("<tbekit short path>", os.path.join(os.path.dirname(__file__), "launch.py"))
 
@@ -84,12 +86,22 @@ def _putting_off_interrupts() -> Iterator[None]:
         else:
             _interrupts.append(partial(handler, number, frame))
 
-    signal.signal(signal.SIGINT, put_off)
+    _set_interrupt_handler(put_off)
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
+        _set_interrupt_handler(handler)
         checkpoint()
+
+
+def _set_interrupt_handler(handler: Callable[[int, FrameType | None], Any]) -> None:
+    """Python's alone: `signal.signal` also replaces a native one, such as faulthandler's."""
+    action = ctypes.create_string_buffer(_SIGACTION_BYTES)
+    ctypes.pythonapi.sigaction(signal.SIGINT, None, action)
+    try:
+        signal.signal(signal.SIGINT, handler)
+    finally:
+        ctypes.pythonapi.sigaction(signal.SIGINT, action, None)
 
 
 def _wait_for_others(waiting: set[int]) -> None:

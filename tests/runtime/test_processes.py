@@ -106,6 +106,17 @@ for work in (build, lambda: tbekit.load(name)):
     assert python(START + program, cwd=tmp_path).split() == ["interrupted"] * 2
 
 
+def test_native_interrupt_handler_is_kept(tmp_path):
+    program = """
+import faulthandler
+signal.signal(signal.SIGINT, signal.default_int_handler)
+faulthandler.register(signal.SIGINT, sys.stdout, chain=False)
+build()
+signal.raise_signal(signal.SIGINT)
+"""
+    assert "most recent call first" in python(START + program, cwd=tmp_path)
+
+
 def session(number):
     """The processes of a session that still run."""
     found = []
