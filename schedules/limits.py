@@ -10,6 +10,7 @@ from tvm import te, tirx
 
 from tbekit.descriptors.sizes import typical
 from tbekit.errors import TbeError
+from tbekit.runtime.bounded import Bounded
 from tbekit.schedules.expressions import operands_of
 from tbekit.schedules.ordering import parts_first
 from tbekit.schedules.tensors import Key, key_of, producers, shape_of
@@ -21,6 +22,11 @@ MOST_OPERATIONS = 4096  # on each element, in one pass
 # Each reduction of a pass redoes the stages under it, and compilers slow down on long functions.
 PASS_STAGES, PASS_REDUCTIONS = 128, 8
 _REMEDY = "build it as several kernels"
+
+# Freeing a plain stage takes as much stack as about this many operations of an expression.
+_STAGE_DEPTH = 8
+_depths = Bounded()  # of recent stages: how far freeing each would recurse, in operations
+_pinned: set[Key] = set()
 
 
 def checked_producers(outputs: Sequence[te.Tensor]) -> list[te.Tensor]:
@@ -45,8 +51,8 @@ def check_tensor_count(count: int) -> None:
         raise TbeError(f"the graph has over {MOST_TENSORS} inputs and outputs; {_REMEDY}")
 
 
-def check_expression(body: Any) -> Any:
-    """`body`, unless it has too many operations, those in its indices included."""
+def checked_operations(body: Any) -> int:
+    """How many operations `body` has, those in its indices included, unless that is too many."""
     count = 0
 
     def parts(expr: Any) -> Iterable[Any]:
@@ -65,7 +71,7 @@ def check_expression(body: Any) -> Any:
 
     roots = body if isinstance(body, list | tuple) else [body]
     list(parts_first(filter(tvm.ir.is_prim_expr, roots), parts))
-    return body
+    return count
 
 
 def too_many_operations() -> TbeError:
@@ -78,6 +84,29 @@ def too_many_operations() -> TbeError:
 def keep_for_good(objects: object) -> None:
     """TVM frees a chain by recursion, which on a very long one would overflow the stack."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(objects))
+
+
+keep_for_good(_pinned)
+
+
+def keep_shallow(result: te.Tensor | Sequence[te.Tensor], operations: int = 0) -> None:
+    """Make a new stage safe to drop, by keeping about one link in 500 of a chain for good."""
+    tensors = [result] if isinstance(result, te.Tensor) else result
+    new, depths = set(map(key_of, tensors)), dict[Key, int]()
+
+    def is_unknown(tensor: te.Tensor) -> bool:
+        key = key_of(tensor)
+        if (depth := 0 if key in _pinned else _depths.get(key)) is not None:
+            depths[key] = depth
+        return depth is None
+
+    for tensor in producers(tensors, is_unknown):
+        if (key := key_of(tensor)) not in depths:
+            below = [depths[key_of(source)] for source in tensor.op.input_tensors]
+            depth = max(below) + max(_STAGE_DEPTH, operations * (key in new)) if below else 0
+            if depth > MOST_OPERATIONS:
+                _pinned.add(key)
+            depths[key] = _depths.remember(key, 0 if key in _pinned else depth)
 
 
 def cuts(tensors: Sequence[te.Tensor]) -> set[Key]:

@@ -31,7 +31,7 @@ from tbekit.descriptors.dtypes import parse_dtype
 from tbekit.dsl.stages import Expr, extents
 from tbekit.dsl.tensors import Tensor, named_errors, plain, scalar, shape_from, stage, with_attrs
 from tbekit.errors import TbeError
-from tbekit.schedules.limits import check_expression
+from tbekit.schedules.limits import checked_operations, keep_shallow
 
 __all__ = [
     "abs",
@@ -72,16 +72,6 @@ def placeholder(
     return with_attrs(result, attrs)
 
 
-def _limited(fcompute: Callable[..., Any]) -> Callable[..., Any]:
-    """TVM reads a body by recursion, and a very deep one would overflow the stack."""
-
-    def body(*indices: Expr) -> Any:
-        return check_expression(fcompute(*indices))
-
-    body.__signature__ = inspect.signature(fcompute, follow_wrapped=False)  # type: ignore[attr-defined]
-    return body
-
-
 @stage
 def compute(
     shape: Any,
@@ -91,10 +81,21 @@ def compute(
     attrs: Any = None,
 ) -> Any:
     """TBE's tags steer its schedules. Ours read only the structure, so the tag is dropped."""
+    operations = 0
+
+    def body(*indices: Expr) -> Any:
+        """TVM reads a body by recursion, and a very deep one would overflow the stack."""
+        nonlocal operations
+        operations = checked_operations(value := fcompute(*indices))
+        return value
+
     try:
-        return with_attrs(te.compute(_extents(shape), _limited(fcompute), str(name)), attrs)
+        body.__signature__ = inspect.signature(fcompute, follow_wrapped=False)  # type: ignore[attr-defined]
+        result = with_attrs(te.compute(_extents(shape), body, str(name)), attrs)
     except (ValueError, tvm.error.InternalError) as error:  # TVM's word on a malformed body
         raise TbeError(f"the body of {name!r} is not valid: {error}") from error
+    keep_shallow(result, operations)
+    return result
 
 
 @named_errors

@@ -99,3 +99,30 @@ def test_graphs_beyond_the_limits_are_refused_in_little_memory():
     causes = "1024 inputs and outputs", "10000 stages", "4096 operations", "4096 operations"
     for cause, refusal in zip(causes, python(TOO_LARGE).splitlines(), strict=True):
         assert cause in refusal
+
+
+DROPPED = f"""{WITHOUT_TORCH}
+import math, threading
+from tbekit import dsl, tvm
+from tbekit.schedules import limits
+from tvm import topi
+def drop(step, times):
+    y = tvm.placeholder((4,))
+    for _ in range(times):
+        y = step(y)
+def main():
+    for _ in range(3):
+        drop(dsl.vabs, 500)
+    print(len(limits._pinned))
+    drop(dsl.vabs, 6000)
+    drop(lambda y: dsl.vabs(topi.negative(y)), 3000)
+    drop(lambda y: tvm.compute((4,), lambda i: math.prod([1.5] * 500, start=y[i])), 60)
+    limits._depths.clear()
+    print("dropped")
+threading.stack_size(2**19)
+threading.Thread(target=main).start()
+"""
+
+
+def test_chains_of_any_length_are_dropped_and_short_ones_leave_nothing():
+    assert python(DROPPED).split() == ["0", "dropped"]

@@ -18,6 +18,7 @@ from tbekit.descriptors.sizes import Size
 from tbekit.dsl.stages import Expr
 from tbekit.errors import TbeError
 from tbekit.runtime.lifetime import undisturbed
+from tbekit.schedules.limits import keep_shallow
 from tbekit.schedules.tensors import dtype_of, expression_of, extent_from, shape_of
 
 Parameters = ParamSpec("Parameters")
@@ -171,7 +172,9 @@ def stage(function: Callable[Parameters, Any]) -> Callable[Parameters, Any]:
 
     @functools.wraps(function)
     def wrapper(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Any:
-        return as_tbe(function(*args, **kwargs))
+        result = function(*args, **kwargs)
+        keep_shallow(result)
+        return as_tbe(result)
 
     return named_errors(wrapper)
 
