@@ -154,12 +154,16 @@ def test_binary_that_does_not_load_leaves_the_stored_kernel(tmp_path):
 
 
 @pytest.mark.parametrize("arch", [None, pytest.param("sm_90", marks=needs_nvcc)])
-@pytest.mark.parametrize("compiler", ["cc", "clang", " ", "cc -fstack-protector-all"])
+@pytest.mark.parametrize(
+    "compiler",
+    ["cc", "clang", " ", "cc -fstack-protector-all -Wp,-D_FORTIFY_SOURCE=3", "cc -fuse-ld=gold"],
+)
 def test_binary_needs_no_symbol_version_or_path_of_this_machine(
     compiler, arch, tmp_path, monkeypatch
 ):
-    if compiler == "clang" and not shutil.which(compiler):
-        pytest.skip("needs clang")
+    for program in ("clang", "ld.gold"):
+        if compiler.endswith(program.removeprefix("ld.")) and not shutil.which(program):
+            pytest.skip(f"needs {program}")
     monkeypatch.setenv("CC", compiler)
     kernel = build(tmp_path, arch=arch)
     assert arch or (kernel(X) == 1024).all()

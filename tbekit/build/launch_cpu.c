@@ -1,9 +1,9 @@
 /* Shares the tasks of a step among OpenMP's threads, which PyTorch uses too. */
 #define _GNU_SOURCE
+#include "launcher.h"
 #include <dlfcn.h>
 #include <fenv.h>
 #include <stdlib.h>
-#include "launcher.h"
 
 int tbekit_tasks(Call *call, int64_t step, int64_t first, int64_t count,
                  void *private); /* generated */

@@ -1,9 +1,9 @@
 /* Launches the embedded machine code through the driver, which is opened at the first call. */
+#include "launcher.h"
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include "launcher.h"
 
 enum { MOST_DEVICES = 64, MOST_CUBINS = 4, PORTABLE_CLUSTER = 8 };
 enum { DL_CUDA = 2, KEPT_POOL_BYTES = 64 << 20 };

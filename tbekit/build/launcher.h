@@ -1,4 +1,5 @@
-/* What the generated entry function and both launchers share. */
+/* What the generated entry function and both launchers share. It comes before other headers. */
+#undef _FORTIFY_SOURCE /* its checked functions are not among the imports; -U loses to -Wp,-D */
 #include <stdint.h>
 
 #define EXPORT __attribute__((visibility("default")))

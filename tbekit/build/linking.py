@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from tbekit.build import toolchain
+from tbekit.errors import TbeError
 from tbekit.runtime.threads import OPENMP_LIBRARY
 
 _SOURCES = Path(__file__).parent
@@ -27,9 +28,10 @@ IMPORTS = {
         "GOMP_parallel omp_get_max_threads omp_get_num_threads omp_get_thread_num omp_get_wtime"
     ),
 }
-_COMPILE = ("-c", "-O2", "-fPIC", "-fno-stack-protector", "-U_FORTIFY_SOURCE")
+_COMPILE = ("-c", "-O2", "-fPIC", "-fno-stack-protector")
+_LINK = "--as-needed,--version-script=exports,-zdefs,-znoexecstack,-znow"
 # Packed relocations, which some linkers write by default, need glibc 2.36.
-_LINK = "--as-needed,--version-script=exports,-zdefs,-znoexecstack,-znow,-znopack-relative-relocs"
+_NO_PACKING = "nopack-relative-relocs"
 
 Compiler = tuple[str, ...]
 
@@ -41,6 +43,19 @@ def _stand_in(compiler: Compiler, library: str) -> bytes:
     )
     command = [*compiler, "-shared", "-nostdlib", f"-Wl,-soname,{library}", "stand_in.s"]
     return toolchain.run(command, {"stand_in.s": text.encode()}, "stand_in.so")
+
+
+@functools.cache
+def _without_packing(compiler: Compiler) -> tuple[str, ...]:
+    """The flags for that. A linker that does not know the option, such as gold, never packs."""
+    flag = f"-Wl,-z,{_NO_PACKING}"
+    try:
+        toolchain.run([*compiler, "-shared", "-nostdlib", flag, "none.s"], {"none.s": b""}, "none")
+    except TbeError as error:
+        if _NO_PACKING not in str(error):
+            raise
+        return ()
+    return (flag,)
 
 
 @functools.cache
@@ -57,6 +72,13 @@ def link(
     inputs = [name for name in files if name.endswith((".o", ".s"))]
     # Not under their own names, which a compiler run with "." on its library path would load.
     stand_ins = {f"stand_in_{library}": _stand_in(compiler, library) for library in IMPORTS}
-    options = ["-shared", "-s", "-nodefaultlibs", f"-Wl,{_LINK}", *flags]
+    options = [
+        "-shared",
+        "-s",
+        "-nodefaultlibs",
+        f"-Wl,{_LINK}",
+        *_without_packing(compiler),
+        *flags,
+    ]
     command = [*compiler, *options, *inputs, *stand_ins, "-lgcc"]
     return toolchain.run(command, files | stand_ins, "kernel.so")

@@ -1,5 +1,6 @@
 /* Compiled into a launcher, this shows it a card with no memory pools and no clusters above 8. */
 #ifndef __ASSEMBLER__
+#undef _FORTIFY_SOURCE /* as in launcher.h, which comes too late here */
 #include <dlfcn.h>
 #include <stdint.h>
 
