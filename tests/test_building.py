@@ -1,10 +1,12 @@
 """Builds on users' own machines: beside a driver, with any C compiler, and short of room."""
 
+import json
 import os
 import platform
 import re
 import shutil
 import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -213,7 +215,18 @@ for limit in (0, 2048, 16384, 2**30):
 def test_full_temporary_folder_is_an_error(tmp_path, mounted):
     folder = mounted("size=16k")
     program = f"tempfile.tempdir = {str(folder)!r}; print(refusal())"
-    assert "No space left on device" in python(SHORT_OF_ROOM + program, cwd=tmp_path)
+    assert re.search("(?s)No space left.*TMPDIR", python(SHORT_OF_ROOM + program, cwd=tmp_path))
+
+
+@pytest.mark.parametrize("options", ["noexec", None])
+def test_command_names_tmpdir(options, tmp_path, mounted):
+    x = {"shape": [4, 4], "dtype": "float32"}
+    entry = {"name": "k", "op": "softmax_v2", "arguments": {"input_x": x, "output_y": {}}}
+    (tmp_path / "m.json").write_text(json.dumps({"kernels": [entry]}))
+    setting = f"export TMPDIR={mounted(options)}" if options else "ulimit -f 0"
+    line = f"{setting}; {sys.executable} -m tbekit build m.json --json"
+    done = subprocess.run(line, shell=True, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.stdout + done.stderr).count("set TMPDIR") == 1 and "Traceback" not in done.stderr
 
 
 @pytest.mark.parametrize("name", [os.fsdecode(b"caf\xe9"), "$LIB", "naïve folder"])

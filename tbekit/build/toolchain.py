@@ -7,11 +7,11 @@ import shlex
 import shutil
 import signal
 import subprocess
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tbekit.errors import TbeError
+from tbekit.runtime.folder import temporary
 from tbekit.runtime.lifetime import checkpoint
 
 
@@ -49,15 +49,8 @@ def cuda_compiler() -> str:
 def run(command: Sequence[str], files: Mapping[str, bytes], product: str) -> bytes:
     """Run a compiler in a folder of its own that holds `files`, and return what it makes."""
     checkpoint()
-    try:
-        with tempfile.TemporaryDirectory(prefix="tbekit-") as folder:
-            for name, content in files.items():
-                Path(folder, name).write_bytes(content)
-            return _product(command, Path(folder, product))
-    except OSError as error:
-        raise TbeError(
-            f"cannot compile in the temporary folder: {error}; set TMPDIR to one that has room"
-        ) from None
+    with temporary(files) as folder:
+        return _product(command, folder / product)
 
 
 def _product(command: Sequence[str], path: Path) -> bytes:

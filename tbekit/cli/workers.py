@@ -11,6 +11,8 @@ from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
 
+from tbekit.runtime.folder import temporary
+
 
 @contextmanager
 def workers(count: int) -> Iterator[Executor]:
@@ -18,8 +20,8 @@ def workers(count: int) -> Iterator[Executor]:
     context = multiprocessing.get_context("spawn")
     watched, lifeline = context.Pipe(duplex=False)
     handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    with tempfile.TemporaryDirectory(prefix="tbekit-", ignore_cleanup_errors=True) as scratch:
-        pool = ProcessPoolExecutor(count, context, _start, (watched, scratch))
+    with temporary() as scratch:
+        pool = ProcessPoolExecutor(count, context, _start, (watched, str(scratch)))
         try:
             yield pool
         except BaseException:

@@ -4,7 +4,6 @@ import functools
 import hashlib
 import importlib.metadata
 import json
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, as_completed
@@ -18,6 +17,7 @@ from tbekit.errors import TbeError
 from tbekit.manifest.entries import Entry, read
 from tbekit.runtime import cache, store
 from tbekit.runtime.artifact import Artifact, Variant
+from tbekit.runtime.folder import temporary
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ def _compile(job: _Job) -> _Compiled:
     candidates: list[Artifact] = []
     for arch in job.archs:
         with (
-            tempfile.TemporaryDirectory(prefix="tbekit-") as scratch,
+            temporary() as scratch,
             build_config(
                 arch=arch, kernel_dir=scratch, tune=job.tune, batch_invariant=job.batch_invariant
             ),
@@ -141,7 +141,7 @@ def _compile(job: _Job) -> _Compiled:
     return _Compiled(replace(kernel.artifact, variants=tuple(variants)), candidates)
 
 
-def _candidates_left(name: str, kernel_dir: str) -> list[Artifact]:
+def _candidates_left(name: str, kernel_dir: Path) -> list[Artifact]:
     from tbekit.tuning import waiting_candidates
 
     return waiting_candidates(name, kernel_dir)

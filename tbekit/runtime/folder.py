@@ -3,12 +3,15 @@
 The lock orders the processes of one machine only, so the rest must be safe without it too.
 """
 
+import errno
 import fcntl
 import os
+import shutil
+import tempfile
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from tbekit.errors import TbeError
@@ -16,6 +19,7 @@ from tbekit.runtime.lifetime import interruptible, undisturbed
 
 _PARTIAL_SUFFIX = ".tbekit-partial"
 _ABANDONED_SECONDS = 3600  # a younger file may belong to a writer on another machine
+_CHOICE = "set TMPDIR to choose another temporary folder"
 
 
 @contextmanager
@@ -50,6 +54,30 @@ def sync(folder: Path) -> None:
 def require_runnable(folder: Path, remedy: str) -> None:
     if os.statvfs(folder).f_flag & os.ST_NOEXEC:
         raise TbeError(f"no kernel can be loaded from {folder}, which is mounted noexec; {remedy}")
+
+
+@contextmanager
+def temporary(files: Mapping[str, bytes] = {}) -> Iterator[Path]:
+    """A folder that holds `files`, for the block. An error that it causes there names TMPDIR."""
+    with ExitStack() as removal:
+        try:
+            # Not a TemporaryDirectory, which an exit handler removes under a thread that uses it.
+            folder = Path(tempfile.mkdtemp(prefix="tbekit-")).absolute()
+            removal.callback(shutil.rmtree, folder, ignore_errors=True)
+            for name, content in files.items():
+                (folder / name).write_bytes(content)
+        except OSError as error:
+            raise TbeError(
+                f"cannot write in the temporary folder: {error}; "
+                "set TMPDIR to one that has room, or raise ulimit -f"
+            ) from None
+        try:
+            yield folder
+        except TbeError as error:
+            text = str(error)
+            if _CHOICE in text or not (str(folder) in text or os.strerror(errno.ENOSPC) in text):
+                raise
+            raise TbeError(f"{text}; {_CHOICE}") from None
 
 
 @contextmanager

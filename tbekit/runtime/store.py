@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -13,7 +12,14 @@ from tbekit.descriptors.attributes import parse_kernel_name
 from tbekit.errors import TbeError
 from tbekit.runtime import hardware, records
 from tbekit.runtime.artifact import Artifact, Variant
-from tbekit.runtime.folder import locked, name_aside, remove_abandoned, sync, write_atomically
+from tbekit.runtime.folder import (
+    locked,
+    name_aside,
+    remove_abandoned,
+    sync,
+    temporary,
+    write_atomically,
+)
 from tbekit.runtime.kernel import Kernel
 from tbekit.runtime.library import Library
 from tbekit.runtime.lifetime import undisturbed
@@ -43,7 +49,7 @@ def publish(artifact: Artifact, kernel_dir: PathLike) -> Kernel:
 
 def unstored(artifact: Artifact) -> Kernel:
     """A Kernel for `artifact` that leaves no files behind."""
-    with tempfile.TemporaryDirectory(prefix="tbekit-") as folder:
+    with temporary() as folder:
         return publish(artifact, folder)
 
 
