@@ -212,6 +212,19 @@ for limit in (0, 2048, 16384, 2**30):
     assert all("raise ulimit -f" in refusal for refusal in refusals) and last == "None"
 
 
+@pytest.mark.parametrize(("limit", "field", "option"), [("AS", 0, "-v"), ("DATA", 5, "-d")])
+def test_limit_on_memory_is_an_error(limit, field, option, tmp_path):
+    program = f"""
+for mebibytes in (6, 24, 60, 80):
+    used = int(open("/proc/self/statm").read().split()[{field}]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_{limit}, (used + mebibytes * 2**20, -1))
+    print(refusal())
+"""
+    printed = python(SHORT_OF_ROOM + program, cwd=tmp_path, OMP_NUM_THREADS=1)
+    *refusals, last = printed.splitlines()
+    assert all(f"raise ulimit {option}" in refusal for refusal in refusals) and last == "None"
+
+
 def test_full_temporary_folder_is_an_error(tmp_path, mounted):
     folder = mounted("size=16k")
     program = f"tempfile.tempdir = {str(folder)!r}; print(refusal())"

@@ -12,6 +12,7 @@ from tvm import te
 
 from tbekit import tuning
 from tbekit.build.calls import Argument, Call
+from tbekit.build.memory import require_room
 from tbekit.build.targets import compile_program, lower_program
 from tbekit.config import current_config
 from tbekit.descriptors.tensors import TensorSpec
@@ -58,6 +59,7 @@ def build(
     blank = Artifact(name, *specs, call, (), _digest(schedule, arguments))
 
     def compiled(program: Program, **notes: Any) -> Variant:
+        require_room()
         lowered = lower_program(Call(program, arguments))
         source, binary = compile_program(lowered)
         notes |= {"shared_bytes": lowered.shared_bytes} if lowered.shared_bytes else {}
