@@ -50,7 +50,7 @@ def test_compiles(arch, call, tmp_path):
 )
 def test_which_machine_code_runs(built, here, runs, monkeypatch):
     monkeypatch.setattr(cuda_driver, "current_card", lambda: cuda_driver.Card(here, 99 * KIB))
-    assert (hardware.obstacle(f"sm_{built}") is None) == runs
+    assert (hardware.obstacle(f"sm_{built}", {}) is None) == runs
 
 
 @needs_nvcc

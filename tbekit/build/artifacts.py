@@ -80,7 +80,7 @@ def build(
     kernel = store.publish(replace(blank, variants=tuple(variants)), config.kernel_dir)
     tuning.save_candidates(candidates, config.kernel_dir)
     # Candidates for another machine wait there for `tbekit.tune`.
-    if any(not hardware.obstacle(candidate.variants[0].arch) for candidate in candidates):
+    if any(not hardware.obstacle(v.arch, v.plan) for each in candidates for v in each.variants):
         return tuning.tune(name, config.kernel_dir)
     return kernel
 

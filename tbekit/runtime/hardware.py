@@ -62,7 +62,7 @@ def rank(arch: str) -> int:
     return compute_capability(arch) or PROCESSOR_ARCHS.index(arch)
 
 
-def obstacle(arch: str, plan: Mapping[str, Any] = {}) -> str | None:
+def obstacle(arch: str, plan: Mapping[str, Any]) -> str | None:
     """Why code for `arch`, with a variant's `plan`, cannot run here, or None if it can."""
     try:
         if not (built := compute_capability(arch)):

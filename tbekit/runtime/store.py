@@ -41,7 +41,7 @@ def publish(artifact: Artifact, kernel_dir: PathLike) -> Kernel:
     folder = parse_folder(kernel_dir)
     variants = sorted(artifact.variants, key=lambda v: hardware.rank(v.arch), reverse=True)
     # Asking about the GPU starts CUDA, which a build should not do: Kernel asks at the first call.
-    loadable = [v for v in variants if v.target == "cuda" or not hardware.obstacle(v.arch)]
+    loadable = [v for v in variants if v.target == "cuda" or not hardware.obstacle(v.arch, v.plan)]
     with _storing(artifact, folder):
         kernels = [_open(artifact, variant, folder) for variant in loadable]
     return kernels[0] if kernels else Kernel(artifact, variants[0], None)

@@ -40,7 +40,7 @@ def all_passed(folder):
 
 
 def test_kernels_pass_check(target, release):
-    if obstacle := hardware.obstacle("sm_90") if target.name == "cuda" else None:
+    if obstacle := hardware.obstacle("sm_90", {}) if target.name == "cuda" else None:
         pytest.skip(obstacle)
     passed = statuses(release, "check", "--target", target.name, start=WITHOUT_TVM)
     assert passed | {("untuned", "passed")} == all_passed(release) and len(passed) > 10
