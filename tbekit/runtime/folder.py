@@ -46,9 +46,13 @@ def locked(folder: Path, *, exclusive: bool) -> Iterator[None]:
 
 
 def sync(folder: Path) -> None:
-    """Make the renames so far last through a crash."""
+    """Make the renames so far last through a crash, where the file system offers that."""
     with opened(folder) as descriptor:
-        os.fsync(descriptor)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+                raise
 
 
 def require_runnable(folder: Path, remedy: str) -> None:

@@ -1,5 +1,6 @@
 """The kernel folder under damage, races and crashes, and deployment from it."""
 
+import errno
 import fcntl
 import json
 import multiprocessing
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -149,6 +151,17 @@ def test_record_is_on_disk_before_old_files_go(tmp_path, artifacts, monkeypatch)
     store.save(artifacts[1], tmp_path)
     new = files(tmp_path)
     assert synced == [new | old, old | new]
+
+
+@pytest.mark.parametrize("code", [errno.EINVAL, errno.ENOTSUP, errno.EIO])
+def test_folder_that_cannot_be_synced(code, tmp_path, monkeypatch):
+    def fsync(descriptor):
+        if os.path.isdir(descriptor):
+            raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(TbeError, match="Input/output") if code == errno.EIO else nullcontext():
+        build(tmp_path)
 
 
 def test_killed_writers_leave_a_good_kernel(tmp_path, artifacts, monkeypatch):
