@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { MOST_DEVICES = 64, MOST_CUBINS = 4, PORTABLE_CLUSTER = 8 };
+enum { MOST_DEVICES = 64 }; /* The build defines MOST_CUBINS and PORTABLE_CLUSTER. */
 enum { DL_CUDA = 2, KEPT_POOL_BYTES = 64 << 20 };
 /* The driver's own numbers and layouts, so that linking needs no CUDA headers. */
 enum {
@@ -181,8 +181,12 @@ static int run_with_block(Call *call, Device *device, uint64_t bytes) {
     TRY(cuEventSynchronize(device->block_is_free));
     if (device->block_bytes) TRY(cuMemFree_v2(device->block));
     device->block_bytes = 0;
-    TRY(cuMemAlloc_v2(&device->block, bytes + bytes / 2));
-    device->block_bytes = bytes + bytes / 2;
+    uint64_t size = bytes + bytes / 2; /* with room to grow, if the card has it */
+    if (cuMemAlloc_v2(&device->block, size)) {
+      size = bytes;
+      TRY(cuMemAlloc_v2(&device->block, size));
+    }
+    device->block_bytes = size;
   }
   TRY(cuStreamWaitEvent(call->stream, device->block_is_free, 0));
   call->scratch = device->block;

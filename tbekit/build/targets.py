@@ -20,6 +20,7 @@ from tbekit.descriptors.sizes import ceil_div, least, most
 from tbekit.schedules.control import Expr, equal, keep, typed, when
 from tbekit.schedules.cpu.function import task_function
 from tbekit.schedules.cpu.processors import PROCESSORS, Processor
+from tbekit.schedules.cuda.cards import PORTABLE_CLUSTER
 from tbekit.schedules.cuda.function import INTRINSICS, kernel_function
 from tbekit.schedules.nodes import Buffer
 
@@ -151,6 +152,7 @@ def _compile_cuda(lowered: Lowered) -> tuple[str, bytes]:
     )
     cubins = {f"cubin{number}": cubin for number, (_, cubin) in enumerate(parts)}
     files = {"kernel.o": host, **cubins, "cubins.s": _embedding(list(cubins), len(lowered.steps))}
+    limits = f"-DMOST_CUBINS={_MOST_PARTS}", f"-DPORTABLE_CLUSTER={PORTABLE_CLUSTER}"
     # It stays loaded, since a captured graph may still launch its code.
-    binary = link(compiler, "launch_cuda.c", ("-Wl,-z,nodelete",), files)
+    binary = link(compiler, "launch_cuda.c", (*limits, "-Wl,-z,nodelete"), files)
     return INTRINSICS + "".join(kernels for kernels, _ in parts), binary
