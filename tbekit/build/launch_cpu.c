@@ -71,7 +71,8 @@ int __register_atfork(void (*before)(void), void (*parent)(void), void (*child)(
 extern void *__dso_handle;
 
 /* A child would wait for ever on the parent's threads, so they end before a fork. Where OpenMP is
-   too old for that (before 5.0), the child runs on one thread. */
+   too old for that (before 5.0), the child runs on one thread. This serves hosts without Python;
+   runtime/threads.py does the same for workers that outlive the last loaded kernel. */
 static int pool_is_lost;
 static void before_fork(void) {
   if (omp_pause_resource_all) omp_pause_resource_all(PAUSE_SOFT);

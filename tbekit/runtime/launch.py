@@ -7,6 +7,7 @@ from typing import Any
 from tbekit.errors import TbeError
 from tbekit.runtime.binary import Binding
 from tbekit.runtime.frameworks.base import Framework
+from tbekit.runtime.lifetime import calls_kernels
 
 
 def launch(
@@ -63,3 +64,6 @@ def _run(binding: Binding, framework: Framework, arrays: Sequence[Any]) -> None:
             if any(start < other + n and other < start + size for other, n in spans[:place]):
                 raise TbeError("out overlaps another argument; give it its own memory") from None
         raise
+
+
+calls_kernels(_run.__code__.co_filename)

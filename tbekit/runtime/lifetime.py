@@ -22,8 +22,6 @@ from weakref import WeakSet
 # A fork or an exit waits this long for other threads, which may in turn be waiting for this one.
 _PATIENCE_SECONDS = 60
 _SIGACTION_BYTES = 256  # room for a struct sigaction, which is only handed back
-# The modules from which kernels are called.
-_CALLERS = ("<tbekit short path>", os.path.join(os.path.dirname(__file__), "launch.py"))
 
 _changed = threading.Condition()
 _busy: set[int] = set()  # threads
@@ -32,6 +30,7 @@ _exiting: set[int] = set()
 _interrupts: list[Callable[[], Any]] = []  # calls of the user's handler, which are put off
 _idle: set[int] = set()  # busy threads that only wait
 _releasing_gil: WeakSet[Any] = WeakSet()
+_callers: set[str] = set()
 
 
 @contextmanager
@@ -129,12 +128,18 @@ def finish_calls_at_exit(library: Any) -> None:
     _releasing_gil.add(library)
 
 
+def calls_kernels(file_name: str) -> str:
+    """Tells the exit that a thread in the code of this file may be inside a kernel."""
+    _callers.add(file_name)
+    return file_name
+
+
 def _at_exit() -> None:
     _wait_for_others(_exiting)
     for library in list(_releasing_gil):
         library.keep_gil()
     frames = sys._current_frames().items()
-    calling = [(t, frame) for t, frame in frames if frame.f_code.co_filename in _CALLERS]
+    calling = [(t, frame) for t, frame in frames if frame.f_code.co_filename in _callers]
     end = time.monotonic() + _PATIENCE_SECONDS
     while time.monotonic() < end and any(sys._current_frames().get(t) is f for t, f in calling):
         time.sleep(0.001)

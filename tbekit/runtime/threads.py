@@ -77,7 +77,10 @@ def openmp() -> ctypes.CDLL:
 
 
 def _before_fork() -> None:
-    """Stop this thread's OpenMP workers. A child would not inherit them, yet wait for them."""
+    """Stop this thread's OpenMP workers. A child would not inherit them, yet wait for them.
+
+    A loaded binary does so too, for hosts without Python. But the workers outlive the last binary.
+    """
     try:
         library = ctypes.CDLL(OPENMP_LIBRARY, os.RTLD_NOLOAD)
     except OSError:

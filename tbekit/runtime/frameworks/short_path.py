@@ -13,6 +13,7 @@ from tbekit.descriptors.shapes import parse_shape
 from tbekit.descriptors.tensors import TensorSpec
 from tbekit.runtime.binary import Binary, Binding, Call
 from tbekit.runtime.bounded import Bounded
+from tbekit.runtime.lifetime import calls_kernels
 
 _FOR_KERNEL = """
 def make(run_once, sized, checked, dtypes):
@@ -169,7 +170,7 @@ def _maker(
         **_sizing(places[count:], lookup, any("shape" in each for each in allocations)),
     )
     namespace: dict[str, Any] = dialect.names | {"missing": _MISSING, "given": _given}
-    exec(compile(source, "<tbekit short path>", "exec"), namespace)
+    exec(compile(source, calls_kernels("<tbekit short path>"), "exec"), namespace)
     make: Call = namespace["make"]
     return make
 
