@@ -1,10 +1,12 @@
 """Builds on users' own machines: beside a driver, with any C compiler, and short of room."""
 
+import json
 import os
 import platform
 import re
 import shutil
 import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -154,12 +156,16 @@ def test_binary_that_does_not_load_leaves_the_stored_kernel(tmp_path):
 
 
 @pytest.mark.parametrize("arch", [None, pytest.param("sm_90", marks=needs_nvcc)])
-@pytest.mark.parametrize("compiler", ["cc", "clang", " ", "cc -fstack-protector-all"])
+@pytest.mark.parametrize(
+    "compiler",
+    ["cc", "clang", " ", "cc -fstack-protector-all -Wp,-D_FORTIFY_SOURCE=3", "cc -fuse-ld=gold"],
+)
 def test_binary_needs_no_symbol_version_or_path_of_this_machine(
     compiler, arch, tmp_path, monkeypatch
 ):
-    if compiler == "clang" and not shutil.which(compiler):
-        pytest.skip("needs clang")
+    for program in ("clang", "ld.gold"):
+        if compiler.endswith(program.removeprefix("ld.")) and not shutil.which(program):
+            pytest.skip(f"needs {program}")
     monkeypatch.setenv("CC", compiler)
     kernel = build(tmp_path, arch=arch)
     assert arch or (kernel(X) == 1024).all()
@@ -206,10 +212,34 @@ for limit in (0, 2048, 16384, 2**30):
     assert all("raise ulimit -f" in refusal for refusal in refusals) and last == "None"
 
 
+@pytest.mark.parametrize(("limit", "field", "option"), [("AS", 0, "-v"), ("DATA", 5, "-d")])
+def test_limit_on_memory_is_an_error(limit, field, option, tmp_path):
+    program = f"""
+for mebibytes in (6, 24, 60, 80):
+    used = int(open("/proc/self/statm").read().split()[{field}]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_{limit}, (used + mebibytes * 2**20, -1))
+    print(refusal())
+"""
+    printed = python(SHORT_OF_ROOM + program, cwd=tmp_path, OMP_NUM_THREADS=1)
+    *refusals, last = printed.splitlines()
+    assert all(f"raise ulimit {option}" in refusal for refusal in refusals) and last == "None"
+
+
 def test_full_temporary_folder_is_an_error(tmp_path, mounted):
     folder = mounted("size=16k")
     program = f"tempfile.tempdir = {str(folder)!r}; print(refusal())"
-    assert "No space left on device" in python(SHORT_OF_ROOM + program, cwd=tmp_path)
+    assert re.search("(?s)No space left.*TMPDIR", python(SHORT_OF_ROOM + program, cwd=tmp_path))
+
+
+@pytest.mark.parametrize("options", ["noexec", None])
+def test_command_names_tmpdir(options, tmp_path, mounted):
+    x = {"shape": [4, 4], "dtype": "float32"}
+    entry = {"name": "k", "op": "softmax_v2", "arguments": {"input_x": x, "output_y": {}}}
+    (tmp_path / "m.json").write_text(json.dumps({"kernels": [entry]}))
+    setting = f"export TMPDIR={mounted(options)}" if options else "ulimit -f 0"
+    line = f"{setting}; {sys.executable} -m tbekit build m.json --json"
+    done = subprocess.run(line, shell=True, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.stdout + done.stderr).count("set TMPDIR") == 1 and "Traceback" not in done.stderr
 
 
 @pytest.mark.parametrize("name", [os.fsdecode(b"caf\xe9"), "$LIB", "naïve folder"])

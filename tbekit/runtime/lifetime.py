@@ -5,6 +5,7 @@ process. And tvm-ffi drops or rewraps an exception that arrives in one of its ca
 """
 
 import atexit
+import ctypes
 import logging  # noqa: F401 (so that a fork waits for builds before it takes the lock of this one)
 import os
 import signal
@@ -20,15 +21,16 @@ from weakref import WeakSet
 
 # A fork or an exit waits this long for other threads, which may in turn be waiting for this one.
 _PATIENCE_SECONDS = 60
-# The modules from which kernels are called.
-_CALLERS = ("<tbekit short path>", os.path.join(os.path.dirname(__file__), "launch.py"))
+_SIGACTION_BYTES = 256  # room for a struct sigaction, which is only handed back
 
 _changed = threading.Condition()
 _busy: set[int] = set()  # threads
 _forking: set[int] = set()
 _exiting: set[int] = set()
 _interrupts: list[Callable[[], Any]] = []  # calls of the user's handler, which are put off
+_idle: set[int] = set()  # busy threads that only wait
 _releasing_gil: WeakSet[Any] = WeakSet()
+_callers: set[str] = set()
 
 
 @contextmanager
@@ -59,6 +61,17 @@ def checkpoint() -> None:
 
 
 @contextmanager
+def interruptible() -> Iterator[None]:
+    """For a wait inside `undisturbed`, which the first Ctrl-C ends."""
+    try:
+        _idle.add(threading.get_ident())
+        checkpoint()
+        yield
+    finally:
+        _idle.discard(threading.get_ident())
+
+
+@contextmanager
 def _putting_off_interrupts() -> Iterator[None]:
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
@@ -66,16 +79,28 @@ def _putting_off_interrupts() -> Iterator[None]:
         return
 
     def put_off(number: int, frame: FrameType | None) -> None:
-        if _interrupts:  # the user insists, perhaps because a compiler hangs
+        # With a second one the user insists, perhaps because a compiler hangs.
+        if _interrupts or threading.get_ident() in _idle:
             handler(number, frame)
-        _interrupts[:] = [partial(handler, number, frame)]
+        else:
+            _interrupts.append(partial(handler, number, frame))
 
-    signal.signal(signal.SIGINT, put_off)
+    _set_interrupt_handler(put_off)
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
+        _set_interrupt_handler(handler)
         checkpoint()
+
+
+def _set_interrupt_handler(handler: Callable[[int, FrameType | None], Any]) -> None:
+    """Python's alone: `signal.signal` also replaces a native one, such as faulthandler's."""
+    action = ctypes.create_string_buffer(_SIGACTION_BYTES)
+    ctypes.pythonapi.sigaction(signal.SIGINT, None, action)
+    try:
+        signal.signal(signal.SIGINT, handler)
+    finally:
+        ctypes.pythonapi.sigaction(signal.SIGINT, action, None)
 
 
 def _wait_for_others(waiting: set[int]) -> None:
@@ -103,15 +128,37 @@ def finish_calls_at_exit(library: Any) -> None:
     _releasing_gil.add(library)
 
 
+def calls_kernels(file_name: str) -> str:
+    """Tells the exit that a thread in the code of this file may be inside a kernel."""
+    _callers.add(file_name)
+    return file_name
+
+
 def _at_exit() -> None:
     _wait_for_others(_exiting)
     for library in list(_releasing_gil):
         library.keep_gil()
     frames = sys._current_frames().items()
-    calling = [(t, frame) for t, frame in frames if frame.f_code.co_filename in _CALLERS]
+    calling = [(t, frame) for t, frame in frames if frame.f_code.co_filename in _callers]
     end = time.monotonic() + _PATIENCE_SECONDS
     while time.monotonic() < end and any(sys._current_frames().get(t) is f for t, f in calling):
         time.sleep(0.001)
+
+
+class _AfterExitHandlers:
+    """Any handler may wait for a daemon thread's work, so that is stopped only after the last.
+
+    atexit drops its handlers once all have run, and before the interpreter ends daemon threads.
+    """
+
+    is_due = False  # multiprocessing also drops them, unrun, in a new child
+
+    def __call__(self) -> None:
+        self.is_due = True
+
+    def __del__(self) -> None:
+        if self.is_due:
+            _at_exit()
 
 
 os.register_at_fork(
@@ -119,4 +166,4 @@ os.register_at_fork(
     after_in_parent=_after_fork_in_parent,
     after_in_child=_after_fork_in_child,
 )
-atexit.register(_at_exit)
+atexit.register(_AfterExitHandlers())
