@@ -46,7 +46,7 @@ def test_a_wrong_candidate_is_an_error(tmp_path, monkeypatch):
 
 def test_candidates_wait_for_the_machine_that_can_run_them(tmp_path, monkeypatch):
     with monkeypatch.context() as elsewhere:
-        elsewhere.setattr(tbekit.runtime.hardware, "obstacle", lambda arch: "not here")
+        elsewhere.setattr(tbekit.runtime.hardware, "obstacle", lambda arch, plan: "not here")
         assert "tuned" not in tuned_sum(tmp_path).plan
     kernel = tuning.tune("rows", tmp_path)
     assert kernel.plan.tuned
