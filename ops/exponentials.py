@@ -48,29 +48,33 @@ def log_softmax_v2_compute(
     if coarse:
         log_total = elementwise(te.log, reduce(te.sum, elementwise(te.exp, shifted), axes, True))
     else:
-        small = 2**-8 if dtype in dtypes.HALVES else 0.5  # from which the total has digits enough
+        small = 2**-8 if dtype in dtypes.HALVES else None  # from which a half has digits enough
         log_total = elementwise(log_of_total, *total_and_excess(shifted, axes, True, small))
     return converted(elementwise(lambda v, log: v - log, shifted, log_total), dtype)
 
 
 def total_and_excess(
-    shifted: te.Tensor, axes: Axes, keepdims: bool, small: float | te.Tensor = 0.5
+    shifted: te.Tensor, axes: Axes, keepdims: bool, small: float | te.Tensor | None = None
 ) -> tuple[te.Tensor, te.Tensor]:
     """The sum of exp(shifted), and that less the 1 of its maximum.
 
-    An excess below `small`, which is at most 0.5, is summed without the 1 that would round it.
+    That 1 would round the other terms, so they are summed without it. It is quicker to do so only
+    for an excess below `small`, which is at most 0.5.
     """
 
-    def other(value: Expr) -> Expr:
-        return tirx.Select(value >= like(value, 0), like(value, 0), te.exp(value))
+    def summed(term: Callable[[Expr], Expr]) -> te.Tensor:
+        return reduce(te.sum, elementwise(term, shifted), axes, keepdims)
 
     def chosen(others: Expr, total: Expr, limit: Expr) -> Expr:
         rest = total - like(total, 1)
         return tirx.Select(rest < limit, others, rest)
 
-    others, total = (
-        reduce(te.sum, elementwise(f, shifted), axes, keepdims) for f in (other, te.exp)
-    )
+    others = summed(lambda v: tirx.Select(v >= like(v, 0), like(v, 0), te.exp(v)))
+    if small is None:
+        peaks = summed(lambda v: (v >= like(v, 0)).astype("int64"))
+        total, small = elementwise(lambda o, n: o + n.astype(dtype_of(o)), others, peaks), 1.0
+    else:
+        total = summed(te.exp)
     if isinstance(small, te.Tensor):
         return total, elementwise(chosen, others, total, small)
     return total, elementwise(lambda o, t: chosen(o, t, like(t, small)), others, total)

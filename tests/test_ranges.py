@@ -113,6 +113,14 @@ def test_example(target, op, dtype, row, expected):
     )
 
 
+def test_log_probability_of_a_leading_class(target):
+    x = 3 * np.random.default_rng(target.seed).standard_normal((256, 5003), np.float32)
+    x[:, 7] = np.linspace(12, 17, 256)
+    [y] = target.run(target.kernel(case("log_softmax_v2", tensor(x.shape), 1)), x)
+    true = x[:, 7] - np.logaddexp.reduce(x.astype(np.float64), 1)
+    assert np.sqrt(np.mean(np.square(y[:, 7] / true - 1))) < 0.8 * np.finfo(np.float32).eps
+
+
 def test_small_beta_takes_any_difference(target):
     kernel = target.kernel(case("log_softmax_v2", tensor((2,)), 0, beta=0.25))
     [y] = target.run(kernel, np.array([2.0**127, -(2.0**127)], np.float32))
