@@ -13,11 +13,6 @@ class Format(NamedTuple):
     bias: int
 
     @property
-    def least_power(self) -> int:
-        """Of the smallest subnormal number."""
-        return 1 - self.bias - self.fraction_bits
-
-    @property
     def least_normal(self) -> float:
         return 2.0 ** (1 - self.bias)
 
